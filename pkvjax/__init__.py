@@ -1,0 +1,55 @@
+"""Paged attention for JAX on NVIDIA GPUs.
+
+Names load on first use, so that importing the package pulls in neither Flax nor transformers.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pkvjax.attention.api import paged_attention as paged_attention
+    from pkvjax.attention.merge import merge_attention as merge_attention
+    from pkvjax.cache.batch import Batch as Batch
+    from pkvjax.cache.copy import copy_blocks as copy_blocks
+    from pkvjax.cache.pages import KVPages as KVPages
+    from pkvjax.cache.sequences import KVCache as KVCache
+    from pkvjax.cache.swap import swap_blocks as swap_blocks
+    from pkvjax.cache.table import OutOfPagesError as OutOfPagesError
+    from pkvjax.cache.write import write_kv as write_kv
+    from pkvjax.decoding.beam import beam_search as beam_search
+    from pkvjax.decoding.generate import generate as generate
+    from pkvjax.decoding.sampling import Sampling as Sampling
+    from pkvjax.engine.llm import LLM as LLM
+    from pkvjax.models.attention import PagedAttention as PagedAttention
+    from pkvjax.models.causal_lm import CausalLM as CausalLM
+    from pkvjax.models.spec import CacheSpec as CacheSpec
+
+_HOMES = {
+    "Batch": "cache.batch",
+    "CacheSpec": "models.spec",
+    "CausalLM": "models.causal_lm",
+    "KVCache": "cache.sequences",
+    "KVPages": "cache.pages",
+    "LLM": "engine.llm",
+    "OutOfPagesError": "cache.table",
+    "PagedAttention": "models.attention",
+    "Sampling": "decoding.sampling",
+    "beam_search": "decoding.beam",
+    "copy_blocks": "cache.copy",
+    "generate": "decoding.generate",
+    "merge_attention": "attention.merge",
+    "paged_attention": "attention.api",
+    "swap_blocks": "cache.swap",
+    "write_kv": "cache.write",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pkvjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"pkvjax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

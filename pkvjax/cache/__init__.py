@@ -1,0 +1,1 @@
+"""Pages, batches and the sequences that own them."""

@@ -1,0 +1,1 @@
+"""Sampling, generation and beam search, all inside jit."""

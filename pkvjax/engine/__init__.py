@@ -1,0 +1,1 @@
+"""Continuous batching: text in, text out."""

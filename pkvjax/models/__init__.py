@@ -1,0 +1,1 @@
+"""Config reading, Flax layers and checkpoint loading."""
