@@ -1,0 +1,102 @@
+"""Argument checks shared by the whole package."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MAX = 2**31 - 1
+
+
+def is_concrete(*values: Any) -> bool:
+    """Whether this process can read all the values now, so that checks on them can raise."""
+    return all(_is_readable(leaf) for leaf in jax.tree.leaves(values))
+
+
+def _is_readable(leaf: Any) -> bool:
+    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    if isinstance(leaf, jax.Array):
+        return leaf.is_fully_addressable or leaf.is_fully_replicated
+    return True
+
+
+def int_at_least(name: str, value: Any, minimum: int) -> int:
+    """Returns `value` as a Python int. It must be static, and no bool or float."""
+    if not is_concrete(value):
+        raise TypeError(
+            f"{name} is traced, but must be static. Pass a Python int, "
+            "or list it in the static_argnames of jax.jit."
+        )
+    if np.ndim(value) != 0 or np.asarray(value).dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an int, got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return operator.index(value)
+
+
+def positive_int(name: str, value: Any) -> int:
+    """Returns `value` as a Python int of at least 1."""
+    return int_at_least(name, value, 1)
+
+
+def int_array(name: str, value: Any, *axes: str) -> jax.Array:
+    """Returns a list or array of integers as an int32 array with one dimension for each of `axes`.
+
+    Concrete input stays concrete even under a trace, so its values can still be checked. Wider
+    integers never wrap: concrete ones that do not fit raise, and traced ones saturate.
+    """
+    array = _as_array(name, value)
+    # An empty list has no dtype of its own.
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must hold integers, got dtype {array.dtype}. Cast it to int32.")
+    _check_rank(name, array, axes)
+    with jax.ensure_compile_time_eval():
+        if array.size and not np.can_cast(array.dtype, np.int32):
+            array = _fit_int32(name, array)
+        return jnp.asarray(array, jnp.int32)
+
+
+def float_array(name: str, value: Any, *axes: str) -> jax.Array:
+    """Returns a floating-point array with one dimension for each of `axes`, in its own dtype."""
+    array = _as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(
+            f"{name} must hold floating-point numbers, got dtype {array.dtype}. Cast it first."
+        )
+    _check_rank(name, array, axes)
+    return array if isinstance(array, jax.Array) else jnp.asarray(array)
+
+
+def check_instance(name: str, value: Any, kind: type, fix: str) -> None:
+    """Raises unless `value` is a `kind`. `fix` says how to make one."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}. {fix}")
+
+
+def _as_array(name: str, value: Any) -> Any:
+    if isinstance(value, jax.Array | np.ndarray):
+        return value
+    try:
+        return np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} is not a rectangular array of numbers. Pad its rows to one length."
+        ) from error
+
+
+def _check_rank(name: str, array: Any, axes: tuple[str, ...]) -> None:
+    if array.ndim != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {array.shape}.")
+
+
+def _fit_int32(name: str, array: Any) -> Any:
+    if not is_concrete(array):
+        return jnp.clip(array, max(jnp.iinfo(array.dtype).min, -INT32_MAX), INT32_MAX)
+    values = np.asarray(array)
+    for extreme in (int(values.min()), int(values.max())):
+        if not -INT32_MAX - 1 <= extreme <= INT32_MAX:
+            raise ValueError(f"{name} holds {extreme}, which does not fit in int32.")
+    return array

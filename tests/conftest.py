@@ -1,0 +1,46 @@
+"""Settings, markers and fixtures for the whole suite."""
+
+import os
+
+# Several pytest workers share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu",
+        action="store_true",
+        help="fail the tests marked gpu, rather than skip them, when there is no GPU",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        reason = f"needs an NVIDIA GPU, and JAX's default back end is {jax.default_backend()}"
+        if item.config.getoption("--require-gpu"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The local folder of SmolLM2-135M-Instruct, downloaded if need be."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    files = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+    try:
+        return snapshot_download(SMOLLM2, allow_patterns=files, ignore_patterns=["*/*"])
+    except LocalEntryNotFoundError as error:
+        if os.environ.get("CI", "").lower() == "true":
+            raise
+        pytest.skip(f"{SMOLLM2} is not cached and the hub cannot be reached: {error}")
