@@ -1,0 +1,278 @@
+"""The page table: which row lists which pages, and the one allocator.
+
+A page is in use exactly when some row lists it. The stack of free pages is worked out afresh from
+the rows whenever they give pages up, so there are no counts to drift, and taking pages, which
+happens on every decode step, is a pop that needs no search.
+
+Every operation is all or nothing. One that cannot be done changes no row and returns a `Failure`.
+"""
+
+import dataclasses
+import enum
+import functools
+from dataclasses import replace
+from typing import NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, UInt32
+
+from pkvjax._checks import INT32_MAX, is_concrete
+from pkvjax.cache.batch import Batch
+from pkvjax.cache.hashing import KEY_WORDS
+
+_Length = TypeVar("_Length", int, Array)
+
+Failure = Int[Array, "3"]
+"""A `Reason`, the amount that was wanted and the amount that was allowed. All zero for none."""
+
+
+class OutOfPagesError(RuntimeError):
+    """The pool has too few free pages, or a row would pass `max_seq_len`."""
+
+
+class Reason(enum.IntEnum):
+    PAGES = 1
+    MAX_SEQ_LEN = 2
+    NUM_TOKENS = 3
+    MAX_Q_LEN = 4
+    ROW_IN_USE = 5
+
+
+_ERRORS = {
+    Reason.PAGES: (
+        OutOfPagesError,
+        "out of pages: {} needed and {} free. Release rows or create the cache with a larger "
+        "num_pages.",
+    ),
+    Reason.MAX_SEQ_LEN: (
+        OutOfPagesError,
+        "a row would hold {} tokens, past max_seq_len={}. Create the cache with a larger "
+        "max_seq_len.",
+    ),
+    Reason.NUM_TOKENS: (ValueError, "q_lens sum to {}, past num_tokens={}. Raise num_tokens."),
+    Reason.MAX_Q_LEN: (ValueError, "q_lens holds {}, past max_q_len={}. Raise max_q_len."),
+    Reason.ROW_IN_USE: (ValueError, "row {} must be empty but holds {} tokens. Release it first."),
+}
+
+
+def raise_failure(failure: Failure) -> None:
+    """Raises the error that `failure` stands for, if there is one and it is not traced."""
+    if not is_concrete(failure):
+        return
+    reason, wanted, allowed = failure.tolist()
+    if reason:
+        error, message = _ERRORS[reason]
+        raise error(message.format(wanted, allowed))
+
+
+def failure_if(failed: Array, reason: Reason, wanted: Array, allowed: Array | int) -> Failure:
+    return jnp.where(failed, jnp.array([int(reason), wanted, allowed], jnp.int32), 0)
+
+
+def first_failure(*failures: Failure) -> Failure:
+    return jnp.select([failure[0] != 0 for failure in failures], failures, 0)
+
+
+class Copies(NamedTuple):
+    """The page that each row needs copied, or -1."""
+
+    src: Int[Array, " rows"]
+    dst: Int[Array, " rows"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PageTable:
+    """Everything about a cache but its K and V."""
+
+    block_tables: Int[Array, "rows width"]
+    lengths: Int[Array, " rows"]
+    # How many tokens of each row the last layer has stored. Only those can be published.
+    written: Int[Array, " rows"]
+    # The first num_free entries are a stack. Pages without a key are on top, and below them the
+    # published ones in the order of their last use, so that eviction is only popping further.
+    free: Int[Array, " pages"]
+    num_free: Int[Array, ""]
+    keys: UInt32[Array, "pages key_words"]
+    published: Bool[Array, " pages"]
+    # How often the prefixes were cleared, so that a row swapped out before that is not published.
+    epoch: Int[Array, ""]
+    failure: Failure
+    page_size: int = dataclasses.field(metadata={"static": True})
+    max_seq_len: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(cls, *, num_pages: int, max_seqs: int, max_seq_len: int, page_size: int) -> Self:
+        return cls(
+            block_tables=jnp.full((max_seqs, pages_for(max_seq_len, page_size)), -1, jnp.int32),
+            lengths=jnp.zeros(max_seqs, jnp.int32),
+            written=jnp.zeros(max_seqs, jnp.int32),
+            free=jnp.arange(num_pages - 1, -1, -1, dtype=jnp.int32),
+            num_free=jnp.array(num_pages, jnp.int32),
+            keys=jnp.zeros((num_pages, KEY_WORDS), jnp.uint32),
+            published=jnp.zeros(num_pages, bool),
+            epoch=jnp.array(0, jnp.int32),
+            failure=jnp.zeros(3, jnp.int32),
+            page_size=page_size,
+            max_seq_len=max_seq_len,
+        )
+
+    @property
+    def num_pages(self) -> int:
+        return self.free.shape[0]
+
+    @property
+    def columns(self) -> Int[Array, "1 width"]:
+        return jnp.arange(self.block_tables.shape[1], dtype=jnp.int32)[None]
+
+    def noting(self, failure: Failure) -> Self:
+        """The table with its flag set, unless an earlier failure already holds it."""
+        return replace(self, failure=first_failure(self.failure, failure))
+
+
+def pages_for(length: _Length, page_size: int) -> _Length:
+    return (length + (page_size - 1)) // page_size
+
+
+def at_pages(per_page: Array, ids: Array, values: Array | int, op: str = "set") -> Array:
+    """Scatters `values` to the pages `ids`, skipping -1, which JAX would take for the last."""
+    update = getattr(per_page.at[ids], op)
+    return update(values, mode="drop", wrap_negative_indices=False)
+
+
+def _pop(table: PageTable, count: Array) -> PageTable:
+    """Takes `count` pages off the stack. Forgetting their keys is all that eviction is."""
+    place = jnp.arange(table.num_pages)
+    taken = (place >= table.num_free - count) & (place < table.num_free)
+    published = at_pages(table.published, jnp.where(taken, table.free, -1), False)
+    return replace(table, num_free=table.num_free - count, published=published)
+
+
+def _from_top(table: PageTable, depth: Array) -> Array:
+    return table.free.at[table.num_free - 1 - depth].get(mode="clip", wrap_negative_indices=False)
+
+
+def relist(table: PageTable, block_tables: Array, lengths: Array, written: Array) -> PageTable:
+    """Gives the rows new lists of pages, and rebuilds the free stack to match."""
+    pages = jnp.arange(table.num_pages, dtype=jnp.int32)
+    # From the bottom of the stack up: pages in use until now, the deepest last so that a prefix
+    # outlives its continuation; pages that were free already; pages without a key. Each page
+    # takes the highest place at which it is named.
+    candidates = jnp.concatenate(
+        [
+            table.block_tables.T.ravel(),
+            jnp.where(pages < table.num_free, table.free, -1),
+            jnp.where(table.published, -1, pages)[::-1],
+        ]
+    )
+    places = jnp.arange(candidates.size, dtype=jnp.int32)
+    place_of = at_pages(jnp.full_like(pages, -1), candidates, places, "max")
+    place_of = at_pages(place_of, block_tables, -1)
+    kept = (candidates >= 0) & (place_of[candidates] == places)
+    height = jnp.cumsum(kept, dtype=jnp.int32)
+    return replace(
+        table,
+        block_tables=block_tables,
+        lengths=lengths,
+        written=written,
+        free=at_pages(table.free, jnp.where(kept, height - 1, -1), candidates),
+        num_free=height[-1],
+    )
+
+
+def grow(table: PageTable, q_lens: Array, veto: Failure) -> tuple[PageTable, Failure]:
+    """Lengthens each row by `q_lens` (none negative), unless `veto` is itself a failure."""
+    lengths = table.lengths + jnp.minimum(q_lens, INT32_MAX // 2)
+    held = pages_for(table.lengths, table.page_size)
+    wanted = pages_for(lengths, table.page_size) - held
+    total = wanted.sum(dtype=jnp.int32)
+    failure = first_failure(
+        veto,
+        failure_if(
+            lengths.max() > table.max_seq_len, Reason.MAX_SEQ_LEN, lengths.max(), table.max_seq_len
+        ),
+        failure_if(total > table.num_free, Reason.PAGES, total, table.num_free),
+    )
+    ok = failure[0] == 0
+    nth = table.columns - held[:, None]
+    fresh = _from_top(table, (jnp.cumsum(wanted) - wanted)[:, None] + nth)
+    is_fresh = ok & (nth >= 0) & (nth < wanted[:, None])
+    table = replace(
+        _pop(table, jnp.where(ok, total, 0)),
+        block_tables=jnp.where(is_fresh, fresh, table.block_tables),
+        lengths=jnp.where(ok, lengths, table.lengths),
+    )
+    return table.noting(failure), failure
+
+
+@functools.partial(jax.jit, static_argnames=("num_tokens", "max_q_len"))
+def extend(
+    table: PageTable, q_lens: Array, num_tokens: int, max_q_len: int
+) -> tuple[PageTable, Batch, Failure]:
+    """Grows the rows for a batch of the given sizes, which after a failure is all padding."""
+    q_lens = jnp.maximum(q_lens, 0)
+    total, longest = q_lens.sum(), q_lens.max()
+    # Tokens that the batch cannot carry would be counted in the row but never written.
+    veto = first_failure(
+        failure_if(total > num_tokens, Reason.NUM_TOKENS, total, num_tokens),
+        failure_if(longest > max_q_len, Reason.MAX_Q_LEN, longest, max_q_len),
+    )
+    table, failure = grow(table, q_lens, veto)
+    granted = jnp.where(failure[0] == 0, q_lens, 0)
+    # As outputs of their own, the batch's arrays stay valid when the cache is donated beside them.
+    return table, Batch(table.block_tables, table.lengths, granted, num_tokens, max_q_len), failure
+
+
+@jax.jit
+def written_after(table: PageTable, kv_lens: Array, q_lens: Array) -> Int[Array, " rows"]:
+    """`table.written` once a batch is stored. Tokens beyond a gap do not count."""
+    adjoins = kv_lens - q_lens <= table.written
+    return jnp.where(adjoins, jnp.clip(kv_lens, table.written, table.lengths), table.written)
+
+
+@jax.jit
+def release(table: PageTable, mask: Array) -> PageTable:
+    return relist(
+        table,
+        jnp.where(mask[:, None], -1, table.block_tables),
+        jnp.where(mask, 0, table.lengths),
+        jnp.where(mask, 0, table.written),
+    )
+
+
+@jax.jit
+def rearrange(table: PageTable, parents: Array, limits: Array) -> tuple[PageTable, Copies, Failure]:
+    """Makes row `i` the first `limits[i]` tokens of row `parents[i]`: a fork and a truncation.
+
+    A row will write into its partial last page, so it must hold that page alone. Those that do not
+    get a fresh page, which the caller fills by making the returned copies simultaneously.
+    """
+    rows = jnp.arange(parents.size, dtype=jnp.int32)
+    parents = jnp.where((parents >= 0) & (parents < rows.size), parents, rows)
+    lengths = jnp.clip(limits, 0, table.lengths[parents])
+    inherited = table.block_tables[parents]
+    num_full = (lengths // table.page_size)[:, None]
+    full = jnp.where(table.columns < num_full, inherited, -1)
+    is_tail = (table.columns == num_full) & (lengths % table.page_size > 0)[:, None]
+    tails = jnp.where(is_tail, inherited, -1).max(axis=1)
+
+    # Of the rows that want a page, one keeps it, by preference the row that had it. None does if
+    # the page is published or is a full page of some row.
+    claims = jnp.where(parents == rows, rows + rows.size, rows)
+    best = at_pages(jnp.where(table.published, 2 * rows.size, -1), full, 2 * rows.size)
+    best = at_pages(best, tails, claims, "max")
+    copied = (tails >= 0) & (best[tails] != claims)
+
+    kept = jnp.where(is_tail & ~copied[:, None], inherited, full)
+    new = relist(table, kept, lengths, jnp.minimum(table.written[parents], lengths))
+    total = copied.sum(dtype=jnp.int32)
+    failure = failure_if(total > new.num_free, Reason.PAGES, total, new.num_free)
+    fresh = _from_top(new, jnp.cumsum(copied) - 1)
+    block_tables = jnp.where(is_tail & copied[:, None], fresh[:, None], kept)
+    new = replace(_pop(new, total), block_tables=block_tables)
+
+    ok = failure[0] == 0
+    table = jax.tree.map(lambda after, before: jnp.where(ok, after, before), new, table)
+    copies = Copies(jnp.where(ok & copied, tails, -1), jnp.where(ok & copied, fresh, -1))
+    return table.noting(failure), copies, failure
