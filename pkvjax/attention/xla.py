@@ -1,42 +1,113 @@
-"""Paged attention in plain XLA, a page at a time."""
+"""Paged attention in plain XLA: an online softmax over the blocks of `blocks.py`."""
+
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
-from pkvjax.cache.batch import locate_tokens
+from pkvjax.attention.blocks import (
+    Blocks,
+    filler,
+    fold_blocks,
+    load_pages,
+    load_tokens,
+    matmul,
+    score,
+)
+from pkvjax.attention.options import ScoreOptions
+from pkvjax.attention.tiling import Tiling, choose_tilings
+from pkvjax.cache.batch import Batch
+from pkvjax.cache.pages import KVPages
+
+# Stands for the largest of no logits. Unlike -inf, it can be subtracted from itself.
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+class _Partial(NamedTuple):
+    """Attention of some tiles to a part of their keys, not yet normalised."""
+
+    tile: Int[Array, " b"]
+    peak: Float[Array, "b h t g"]  # the largest logit
+    total: Float[Array, "b h t g"]  # the sum of exp(logit - peak)
+    values: Float[Array, "b h t g d"]  # the sum of values with those weights
+
+
+class _State(NamedTuple):
+    out: Float[Array, "tokens h g d"]
+    lse: Float[Array, "tokens h g"]
+    unfinished: _Partial  # the one tile that may go on into the next step
 
 
 @jax.jit
-def attend(q, pages, batch, options):
-    row, position = locate_tokens(batch)
-    tokens, _, head_dim = q.shape
-    heads, size = pages.num_kv_heads, pages.page_size
-    x = q.astype(jnp.float32).reshape(tokens, heads, -1, head_dim) * options.scale
+def attend(
+    q: Float[Array, "tokens q_heads head_dim"], pages: KVPages, batch: Batch, options: ScoreOptions
+) -> tuple[Float[Array, "tokens q_heads head_dim"], Float[Array, "tokens q_heads"]]:
+    """Returns the output and the log-sum-exp. The arguments are checked and not empty."""
+    grouped = q.reshape(len(q), pages.num_kv_heads, -1, pages.head_dim)
+    _, heads, group, head_dim = grouped.shape
+    full = filler(q, pages, batch, options)
+    # Starting from q rather than zeros stops XLA from allocating every layer's output up front.
+    out, lse = grouped.astype(jnp.float32) + full((), 0), full(grouped.shape[:-1], -jnp.inf)
+    for tiling in choose_tilings(q, pages, batch, options.window):
+        shape = (1, heads, tiling.tokens, group)
+        nothing = _Partial(
+            jnp.full_like(batch.q_lens, -1, shape=(1,)),
+            full(shape, _LOWEST),
+            full(shape, 0),
+            full((*shape, head_dim), 0),
+        )
+        step = functools.partial(_step, grouped, pages, options, tiling)
+        state = _State(out, lse, nothing)
+        out, lse, _ = fold_blocks(step, state, pages, batch, options.window, tiling)
 
-    def step(state, column):
-        top, total, acc = state
-        kv = pages.data[batch.block_tables[row, column]].astype(jnp.float32)
-        if pages.k_scale is not None:
-            kv = kv * jnp.stack([pages.k_scale, pages.v_scale])[None, :, :, None, None]
-        ahead = (column * size + jnp.arange(size))[None] - position[:, None]
-        seen = (ahead <= 0) & (ahead > -(options.window or 2**30))
-        kv = jnp.where(seen[:, None, None, :, None], kv, 0)
-        s = jnp.einsum("thgd,thkd->thgk", x, kv[:, 0], precision="highest")
-        if options.soft_cap:
-            s = options.soft_cap * jnp.tanh(s / options.soft_cap)
-        if options.alibi_slopes is not None:
-            s += options.alibi_slopes.reshape(1, heads, -1, 1) * ahead[:, None, None]
-        s = jnp.where(seen[:, None, None], s, -jnp.inf)
-        new = jnp.maximum(top, s.max(-1))
-        p, decay = jnp.exp(s - new[..., None]), jnp.exp(top - new)
-        pv = jnp.einsum("thgk,thkd->thgd", p, kv[:, 1], precision="highest")
-        return (new, total * decay + p.sum(-1), acc * decay[..., None] + pv), None
-
-    zero = jnp.zeros_like(x[..., 0])
-    state = zero - 1e30, zero, jnp.zeros_like(x)
+    if pages.v_scale is not None:
+        out *= pages.v_scale[None, :, None, None]
+    out, lse = out.reshape(q.shape), lse.reshape(q.shape[:2])
+    has_keys = lse != -jnp.inf
     if options.sinks is not None:
-        state = zero + options.sinks.reshape(1, heads, -1), zero + 1, state[2]
-    (top, total, acc), _ = jax.lax.scan(step, state, jnp.arange(batch.block_tables.shape[1]))
-    total = jnp.where(position[:, None, None] >= 0, total, 1)
-    lse = jnp.where(position[:, None, None] >= 0, top + jnp.log(total), -jnp.inf)
-    return (acc / total[..., None]).astype(q.dtype).reshape(q.shape), lse.reshape(q.shape[:2])
+        with_sink = jnp.logaddexp(lse, options.sinks[None])
+        out *= jnp.exp(lse - with_sink)[..., None]
+        lse = jnp.where(has_keys, with_sink, lse)
+    return jnp.where(has_keys[..., None], out, 0).astype(q.dtype), lse
+
+
+def _step(
+    q: Float[Array, "tokens h g d"],
+    pages: KVPages,
+    options: ScoreOptions,
+    tiling: Tiling,
+    state: _State,
+    blocks: Blocks,
+) -> _State:
+    k, v = load_pages(pages, blocks, tiling.dtype)
+    logits = score(matmul("bhtgd,bhkd->bhtgk", load_tokens(q, blocks), k), options, pages, blocks)
+    peak = logits.max(axis=-1, initial=_LOWEST)
+    weights = jnp.exp(logits - peak[..., None])
+    new = _Partial(blocks.tile, peak, weights.sum(axis=-1), matmul("bhtgk,bhkd->bhtgd", weights, v))
+    merged = _merge_by_tile(state.unfinished, new)
+
+    out = merged.values / merged.total[..., None]
+    lse = merged.peak + jnp.log(merged.total)
+    finished = jnp.where(blocks.ends_tile[:, None], blocks.token_ids, len(q))
+    return _State(
+        state.out.at[finished].set(out.swapaxes(1, 2), mode="drop"),
+        state.lse.at[finished].set(lse.swapaxes(1, 2), mode="drop"),
+        jax.tree.map(lambda x: x[-1:], merged),
+    )
+
+
+def _merge_by_tile(unfinished: _Partial, new: _Partial) -> _Partial:
+    """Gives each new block the sum over all blocks of its tile so far.
+
+    Selecting keeps a NaN within its tile, which a product with a 0/1 matrix would not, and the
+    order of summation is fixed, which that of a scatter on a GPU is not.
+    """
+    parts = jax.tree.map(lambda *xs: jnp.concatenate(xs)[None], unfinished, new)
+    same = (new.tile[:, None] == parts.tile)[:, :, None, None, None]
+    peak = jnp.where(same, parts.peak, _LOWEST).max(axis=1)
+    weight = jnp.exp(parts.peak - peak[:, None])
+    total = jnp.where(same, weight * parts.total, 0).sum(axis=1)
+    values = jnp.where(same[..., None], weight[..., None] * parts.values, 0).sum(axis=1)
+    return _Partial(new.tile, peak, total, values)

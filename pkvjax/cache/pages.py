@@ -115,6 +115,15 @@ def with_data(pages: KVPages, data: Array) -> KVPages:
     return KVPages.tree_unflatten(None, (data, pages.k_scale, pages.v_scale))
 
 
+def check_head_dim(name: str, head_dim: int, pages: KVPages) -> None:
+    """Raises unless the argument `name`, whose last axis is `head_dim`, fits the pool."""
+    if head_dim != pages.head_dim:
+        raise ValueError(
+            f"{name} has head_dim {head_dim}, but the pool has head_dim {pages.head_dim}. "
+            "Create the pool with the model's head_dim."
+        )
+
+
 def _check_dtype(dtype: DTypeLike) -> None:
     if dtype is None or jnp.dtype(dtype) not in _DTYPES:
         raise ValueError(

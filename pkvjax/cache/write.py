@@ -9,7 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import check_instance, float_array, int_array, is_concrete
 from pkvjax.cache.batch import Batch, check_pages_exist, locate_tokens
-from pkvjax.cache.pages import KVPages, with_data
+from pkvjax.cache.pages import FP8, KVPages, check_head_dim, with_data
+
+# For these dtypes XLA's CPU back end converts the whole pool, scatters, and converts it back.
+_WIDENED_BY_CPU_SCATTER = (FP8,) if jax.__version_info__ >= (0, 11, 2) else (FP8, jnp.bfloat16)
 
 
 def write_kv(
@@ -22,7 +25,7 @@ def write_kv(
 
     `where` is a `Batch`, or each token's slot, `page * page_size + offset`. Padding tokens and
     negative slots are skipped. A write outside the pool raises, or is dropped if it is traced.
-    An fp8 pool divides by its scales and saturates.
+    No two tokens should share a slot. An fp8 pool divides by its scales and saturates.
 
     The old pool stays valid. Inside a `jit` that donates it, the write happens in place.
     """
@@ -47,11 +50,7 @@ def write_kv(
 def _checked(name: str, value: Any, pages: KVPages) -> Float[Array, "tokens kv_heads head_dim"]:
     array = float_array(name, value, "tokens", "kv_heads", "head_dim")
     _, num_kv_heads, head_dim = array.shape
-    if head_dim != pages.head_dim:
-        raise ValueError(
-            f"{name} has head_dim {head_dim}, but the pool has head_dim {pages.head_dim}. "
-            "Create the pool with the model's head_dim."
-        )
+    check_head_dim(name, head_dim, pages)
     if num_kv_heads != pages.num_kv_heads:
         raise ValueError(
             f"{name} has {num_kv_heads} KV heads, but the pool has num_kv_heads "
@@ -75,11 +74,16 @@ def _checked_slots(where: Any, pages: KVPages) -> Int[Array, " tokens"]:
 def _write(pages: KVPages, k: Array, v: Array, where: Batch | Array) -> Array:
     page, offset = _destinations(where, pages.page_size)
     new = jnp.stack([_stored(k, pages.k_scale, pages), _stored(v, pages.v_scale, pages)], axis=1)
+    widens = jax.default_backend() == "cpu" and pages.dtype in _WIDENED_BY_CPU_SCATTER
+    return (_store_bits if widens else _scatter)(pages.data, page, offset, new)
+
+
+def _scatter(data: Array, page: Array, offset: Array, new: Array) -> Array:
     # Indexing a leading run of axes, with zeros for the two that are written whole, is the form
     # that XLA scatters without transposing the pool. Unlike `.at[]`, it never wraps a negative id.
     zero = jnp.zeros_like(page)
     return jax.lax.scatter(
-        pages.data,
+        data,
         jnp.stack([page, zero, zero, offset], axis=1),
         new,
         jax.lax.ScatterDimensionNumbers(
@@ -87,8 +91,35 @@ def _write(pages: KVPages, k: Array, v: Array, where: Batch | Array) -> Array:
             inserted_window_dims=(0, 3),
             scatter_dims_to_operand_dims=(0, 1, 2, 3),
         ),
+        unique_indices=True,
         mode="drop",
     )
+
+
+@jax.custom_jvp
+def _store_bits(data: Array, page: Array, offset: Array, new: Array) -> Array:
+    """Does what `_scatter` does a token at a time, on integers so that nothing is widened."""
+    bitcast = jax.lax.bitcast_convert_type
+    integer = jnp.dtype(f"uint{8 * data.dtype.itemsize}")
+    in_pool = (page >= 0) & (page < len(data))
+    (tokens,) = jnp.nonzero(in_pool, size=len(page))
+
+    def store(i: Array, data: Array) -> Array:
+        token, zero = tokens[i], jnp.int32(0)
+        bits = jax.lax.dynamic_update_slice(
+            bitcast(data, integer),
+            bitcast(new[token], integer)[None, :, :, None],
+            (page[token], zero, zero, offset[token], zero),
+        )
+        return bitcast(bits, data.dtype)
+
+    return jax.lax.fori_loop(0, in_pool.sum(), store, data)
+
+
+@_store_bits.defjvp
+def _store_bits_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    _, page, offset, _ = primals
+    return _store_bits(*primals), _scatter(tangents[0], page, offset, tangents[3])
 
 
 def _destinations(where: Batch | Array, page_size: int) -> tuple[Array, Array]:
