@@ -1,4 +1,4 @@
-"""Checks on the arguments of `KVCache`'s methods. Values are checked only when they are concrete."""
+"""Checks on the arguments of `KVCache`'s methods. Only concrete values can be checked."""
 
 from typing import Any
 

@@ -4,7 +4,9 @@ import os
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Bool, Int
 
 from pkvjax._checks import INT32_MAX
@@ -28,15 +30,22 @@ def check_limits(*, num_pages: int, max_seqs: int, max_seq_len: int, page_size: 
             raise ValueError(f"{what} is {value}, past the limit of {limit}. Make it smaller.")
 
 
-def check_memory(num_pages: int, page_bytes: int) -> None:
-    """Refuses a cache that the default device cannot hold. `page_bytes` counts every layer."""
+def page_bytes(
+    num_layers: int, num_kv_heads: int, head_dim: int, dtype: DTypeLike, page_size: int
+) -> int:
+    """The size of one page over all layers."""
+    return num_layers * 2 * num_kv_heads * page_size * head_dim * jnp.dtype(dtype).itemsize
+
+
+def check_memory(num_pages: int, page_bytes: int, fix: str) -> None:
+    """Refuses a cache that the default device cannot hold."""
     (device,) = jax.device_put(0).devices()
     available = free_bytes(device)
     if available is not None and num_pages * page_bytes > available:
         raise MemoryError(
             f"The cache needs {format_bytes(num_pages * page_bytes)} ({num_pages} pages of "
-            f"{format_bytes(page_bytes)}), but {device} has {format_bytes(available)} available. "
-            f"Lower num_pages to {available // page_bytes} or fewer, or use a narrower dtype."
+            f"{format_bytes(page_bytes)}), but {device} has {format_bytes(available)} available, "
+            f"enough for {available // page_bytes} pages. {fix}"
         )
 
 

@@ -40,7 +40,7 @@ def salt_words(salt: Salt, rows: int) -> UInt32[Array, "key_words rows"]:
     values = salt if isinstance(salt, jax.Array) else np.asarray(salt)
     fits = issubclass(values.dtype.type, numbers.Integral) and values.shape in ((), (rows,))
     if fits and isinstance(values, np.ndarray):
-        fits = -(2**31) <= values.min() and values.max() < 2**32
+        fits = values.min() >= -(2**31) and values.max() < 2**32
     if not fits:
         raise ValueError(
             f"salt must be a string, bytes, a 32-bit integer or {rows} such integers, got {salt!r}"
@@ -65,7 +65,7 @@ def _compress(chain: Array, block: Array, size: Array, is_last: Array) -> Array:
     def half_round(state: list[Array], order: Array) -> tuple[list[Array], None]:
         words = block[order[:8]]
         mixed = _mix(state, words[0::2], words[1::2])
-        # Turning row i by i places lines the diagonals up as columns, and turning it back undoes it.
+        # Turning row i by i places makes the diagonals columns; the next half round turns it back.
         lanes = np.arange(4)
         return [row[(lanes + i * order[8]) % 4] for i, row in enumerate(mixed)], None
 

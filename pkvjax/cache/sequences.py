@@ -1,8 +1,10 @@
 """`KVCache`: the pages of every layer, and the rows that own them."""
 
+from __future__ import annotations
+
 import dataclasses
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +60,7 @@ class KVCache:
         dtype: DTypeLike = jnp.bfloat16,
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
-    ) -> Self:
+    ) -> KVCache:
         """Allocates an empty cache on the default device.
 
         A `float8_e4m3fn` cache stores `value / scale`. `k_scale` and `v_scale` broadcast to
@@ -74,8 +76,8 @@ class KVCache:
         capacity.check_limits(**sizes)
         table = PageTable.create(**sizes)
         if is_concrete(table):
-            page_elements = num_layers * 2 * num_kv_heads * table.page_size * head_dim
-            capacity.check_memory(table.num_pages, page_elements * jnp.dtype(dtype).itemsize)
+            size = capacity.page_bytes(num_layers, num_kv_heads, head_dim, dtype, table.page_size)
+            capacity.check_memory(table.num_pages, size, "Lower num_pages or use a narrower dtype.")
         k_scales = arguments.layer_scales("k_scale", k_scale, num_layers, num_kv_heads)
         v_scales = arguments.layer_scales("v_scale", v_scale, num_layers, num_kv_heads)
         layers = tuple(
@@ -128,7 +130,7 @@ class KVCache:
         *,
         num_tokens: int | None = None,
         max_q_len: int | None = None,
-    ) -> tuple[Self, Batch]:
+    ) -> tuple[KVCache, Batch]:
         """Makes room for `q_lens[i]` more tokens in row `i`, and describes them as a batch.
 
         An idle row has 0. `num_tokens` and `max_q_len` are those of `Batch.create`. After a
@@ -145,7 +147,7 @@ class KVCache:
         k: Float[Array, "tokens kv_heads head_dim"],
         v: Float[Array, "tokens kv_heads head_dim"],
         batch: Batch,
-    ) -> Self:
+    ) -> KVCache:
         """Stores one layer's keys and values for the batch that `extend` returned."""
         check_instance("batch", batch, Batch, "Pass the batch that cache.extend returned.")
         layer = arguments.index("layer", layer, len(self.layers))
@@ -155,24 +157,24 @@ class KVCache:
             table = replace(table, written=tables.written_after(table, batch.kv_lens, batch.q_lens))
         return replace(self, layers=tuple(layers), _table=table)
 
-    def fork(self, parents: Int[ArrayLike, " rows"]) -> Self:
+    def fork(self, parents: Int[ArrayLike, " rows"]) -> KVCache:
         """Row `i` becomes a copy of row `parents[i]`, all at once. `parents[i] == i` keeps it.
 
         Full pages are shared and a partial last page is copied, so no later write to one row
         shows in another.
         """
         parents = arguments.parents(parents, self.max_seqs)
-        return self._rearranged(parents, np.full(self.max_seqs, self.max_seq_len, np.int32))
+        return rearranged(self, parents, np.full(self.max_seqs, self.max_seq_len, np.int32))
 
-    def truncate(self, lengths: Int[ArrayLike, " rows"]) -> Self:
+    def truncate(self, lengths: Int[ArrayLike, " rows"]) -> KVCache:
         """Keeps at most the first `lengths[i]` tokens of row `i`.
 
         A cut inside a shared or published page copies that page, and so may need a free one.
         """
         lengths = arguments.lengths("lengths", lengths, self.max_seqs)
-        return self._rearranged(np.arange(self.max_seqs, dtype=np.int32), lengths)
+        return rearranged(self, np.arange(self.max_seqs, dtype=np.int32), lengths)
 
-    def release(self, mask: Bool[ArrayLike, " rows"]) -> Self:
+    def release(self, mask: Bool[ArrayLike, " rows"]) -> KVCache:
         """Empties the rows where `mask` is true. Releasing an empty row is harmless."""
         return replace(
             self, _table=tables.release(self._table, arguments.mask(mask, self.max_seqs))
@@ -184,7 +186,7 @@ class KVCache:
         lengths: Int[ArrayLike, " rows"],
         *,
         salt: Salt = 0,
-    ) -> Self:
+    ) -> KVCache:
         """Offers for reuse the full pages among the first `lengths[i]` tokens of row `i`.
 
         `tokens[i]` are the row's tokens from its start, right-padded. Pages that the last layer
@@ -200,7 +202,7 @@ class KVCache:
         lengths: Int[ArrayLike, " rows"],
         *,
         salt: Salt = 0,
-    ) -> Self:
+    ) -> KVCache:
         """Starts each row that has `lengths[i] > 0` from the longest published prefix of it.
 
         Those rows must be empty. Afterwards `cache.lengths[i]` is the number of tokens found,
@@ -209,14 +211,14 @@ class KVCache:
         query = arguments.prefixes(tokens, lengths, salt, self.max_seqs)
         return self._with(*prefix.attach(self._table, *query))
 
-    def clear_prefixes(self) -> Self:
+    def clear_prefixes(self) -> KVCache:
         """Forgets every published prefix, for when the weights change.
 
         Rows keep their tokens, but what they hold can no longer be published.
         """
         return replace(self, _table=prefix.clear(self._table))
 
-    def swap_out(self, row: int | Int[Array, ""]) -> tuple[Self, SwappedRow]:
+    def swap_out(self, row: int | Int[Array, ""]) -> tuple[KVCache, SwappedRow]:
         """Moves a row to pinned host memory. Returns the cache without it, and the row."""
         row = arguments.row(row, self.max_seqs)
         saved = save_row(self.layers, self._table, row)
@@ -224,7 +226,7 @@ class KVCache:
 
     def swap_in(
         self, saved: SwappedRow, row: int | Int[Array, ""], *, donate: bool = False
-    ) -> Self:
+    ) -> KVCache:
         """Brings back what `swap_out` returned, bit for bit, into any empty row.
 
         With `donate=True` the pools are updated in place and this cache becomes invalid, unless
@@ -266,24 +268,37 @@ class KVCache:
         if is_concrete(self._table) and self.lengths.ndim == 1:
             if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
                 return "KVCache(donated)"
-            text += f": {capacity.Usage.of(self._table)}; {np.count_nonzero(self.lengths)} of"
+            text += f": {usage(self)}; {np.count_nonzero(self.lengths)} of"
             text += f" {self.max_seqs} rows"
         return f"KVCache({text}; {capacity.format_bytes(size)} of {self.layers[0].dtype})"
 
-    def _rearranged(self, parents: Any, limits: Any) -> Self:
-        table, copies, failure = tables.rearrange(self._table, parents, limits)
-        cache = self._with(table, failure)
-        if is_concrete(copies) and np.max(copies.dst) < 0:
-            return cache
-        return replace(cache, layers=copy_blocks(self.layers, *copies))
-
-    def _with(self, table: PageTable, failure: Failure) -> Self:
+    def _with(self, table: PageTable, failure: Failure) -> KVCache:
         tables.raise_failure(failure)
         return replace(self, _table=table)
 
     def _require_concrete(self, method: str) -> None:
         if not is_concrete(self._table):
             raise TypeError(
-                f"cache.{method} reads values, so it cannot run under jit. "
+                f"{method} reads the cache's values, so it cannot run under jit. "
                 "Return the cache and call it outside."
             )
+
+
+def rearranged(cache: KVCache, parents: Any, limits: Any) -> KVCache:
+    """A fork and a truncation at once: row `i` is the first `limits[i]` tokens of `parents[i]`."""
+    table, copies, failure = tables.rearrange(cache._table, parents, limits)
+    cache = cache._with(table, failure)
+    if is_concrete(copies) and np.asarray(copies.dst).max() < 0:
+        return cache
+    return replace(cache, layers=copy_blocks(cache.layers, *copies))
+
+
+def failed(cache: KVCache) -> Bool[Array, ""]:
+    """Whether `check` would raise."""
+    return cache._table.failure[0] != 0
+
+
+def usage(cache: KVCache) -> capacity.Usage:
+    """The state of every page, for display."""
+    cache._require_concrete("usage")
+    return capacity.Usage.of(cache._table)

@@ -1,0 +1,164 @@
+"""Beam search that reorders beams by their page tables."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from pkvjax._checks import is_concrete, positive_int
+from pkvjax.cache.sequences import KVCache, failed, rearranged
+from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
+from pkvjax.decoding.sampling import top_k
+
+
+class Beams(NamedTuple):
+    """What `beam_search` returns, best first. Past a beam's length, tokens are 0."""
+
+    tokens: Int[Array, "rows beams max_new_tokens"]
+    lengths: Int[Array, "rows beams"]
+    scores: Float[Array, "rows beams"]
+    cache: KVCache
+
+
+class _Hypotheses(NamedTuple):
+    tokens: Int[Array, "rows beams max_new_tokens"]
+    lengths: Int[Array, "rows beams"]
+    scores: Float[Array, "rows beams"]
+
+    def take(self, beams: Int[Array, "rows k"]) -> "_Hypotheses":
+        return jax.tree.map(lambda x: jax.vmap(lambda row, i: row[i])(x, beams), self)
+
+    def best(self, k: int) -> tuple["_Hypotheses", Int[Array, "rows k"]]:
+        places = jax.lax.top_k(self.scores, k)[1]
+        return self.take(places), places
+
+
+class _State(NamedTuple):
+    step: Int[Array, ""]
+    running: _Hypotheses  # scored by the sum of their log-probabilities
+    parents: Int[Array, "rows beams"]  # the beam that each running one continues
+    finished: _Hypotheses  # scored with the length penalty
+    searching: Bool[Array, " rows"]
+
+
+def beam_search(
+    model: Any,
+    prompts: Int[ArrayLike, "rows length"],
+    prompt_lens: Int[ArrayLike, " rows"],
+    *,
+    max_new_tokens: int,
+    num_beams: int,
+    length_penalty: float = 1.0,
+    eos_ids: Sequence[int] | ArrayLike = (),
+    cache: KVCache | None = None,
+    max_batch_tokens: int = MAX_BATCH_TOKENS,
+) -> Beams:
+    """Finds `num_beams` likely continuations of each right-padded prompt.
+
+    A beam's score is the sum of its log-probabilities over `length ** length_penalty`, where the
+    length counts new tokens and the end token. A prompt's search stops when its best running beam,
+    at its present length, scores no better than all of `num_beams` finished ones. Both are the
+    defaults of transformers. A beam that does not exist has length 0 and score -inf.
+
+    `model`, `cache` and `max_batch_tokens` are as in `generate`, with `num_beams` rows a prompt.
+    In the returned cache, row `i * num_beams` ends with prompt `i` and the other beams are empty.
+    """
+    if np.ndim(length_penalty) != 0 or (
+        is_concrete(length_penalty) and not math.isfinite(length_penalty)
+    ):
+        raise ValueError(f"length_penalty must be one finite number, got {length_penalty!r}.")
+    request = Request.create(
+        model,
+        prompts,
+        prompt_lens,
+        eos_ids,
+        cache,
+        copies=positive_int("num_beams", num_beams),
+        max_new_tokens=max_new_tokens,
+        max_batch_tokens=max_batch_tokens,
+    )
+    out = _beam_search(request, cache, jnp.float32(length_penalty))
+    if cache is not None and is_concrete(out.lengths):
+        out.cache.check()
+    return out
+
+
+@jax.jit
+def _beam_search(request: Request, cache: KVCache | None, length_penalty: Array) -> Beams:
+    num_prompts, num_beams = len(request.prompts), request.copies
+    logits, cache = request.prefill(cache)
+    beam = jnp.arange(num_beams, dtype=jnp.int32)[None]
+    first_rows = num_beams * jnp.arange(num_prompts, dtype=jnp.int32)[:, None]
+    prompt_only = jnp.where(beam == 0, cache.lengths[first_rows], 0)
+
+    def reorder(cache: KVCache, parents: Array, searching: Array) -> KVCache:
+        """Forks the beams, and cuts a prompt whose search is over back to the prompt itself."""
+        parents = first_rows + jnp.where(searching[:, None], parents, 0)
+        limits = jnp.where(searching[:, None], cache.max_seq_len, prompt_only)
+        return rearranged(
+            cache,
+            jnp.arange(cache.max_seqs, dtype=jnp.int32).at[: request.rows].set(parents.ravel()),
+            cache.lengths.at[: request.rows].set(limits.ravel()),
+        )
+
+    def advance(carry: tuple[_State, KVCache]) -> tuple[_State, KVCache]:
+        state, cache = carry
+        cache = reorder(cache, state.parents, state.searching)
+        last = state.running.tokens[:, :, state.step - 1].ravel()
+        active = jnp.repeat(state.searching, num_beams) & ~failed(cache)
+        logits, cache = request.decode(cache, last, active)
+        logits = logits.reshape(num_prompts, num_beams, -1)
+        return _select(state, logits, failed(cache), request, length_penalty), cache
+
+    zeros = jnp.zeros((num_prompts, num_beams), jnp.int32)
+    tokens = jnp.zeros((*zeros.shape, request.max_new_tokens), jnp.int32)
+    none = _Hypotheses(tokens, zeros, jnp.full(zeros.shape, -jnp.inf, jnp.float32))
+    only_prompt = none._replace(scores=none.scores.at[:, 0].set(0))
+    state = _State(jnp.int32(0), only_prompt, zeros, none, request.prompt_lens > 0)
+    logits = jnp.repeat(logits[:, None], num_beams, axis=1)
+    state = _select(state, logits, failed(cache), request, length_penalty)
+
+    def is_running(carry: tuple[_State, KVCache]) -> Array:
+        # A loop of known length runs on a GPU without the host waiting for its condition.
+        has_room = carry[0].step < request.max_new_tokens
+        return has_room & carry[0].searching.any() if request.eos_ids.size else has_room
+
+    start = state._replace(step=jnp.int32(1)), cache
+    state, cache = jax.lax.while_loop(is_running, advance, start)
+    return Beams(*state.finished, reorder(cache, zeros, jnp.zeros(num_prompts, bool)))
+
+
+def _select(
+    state: _State,
+    logits: Float[Array, "rows beams vocab"],
+    has_failed: Bool[Array, ""],
+    request: Request,
+    length_penalty: Array,
+) -> _State:
+    """Extends the running beams by one token, and moves those that end to the finished ones."""
+    num_prompts, num_beams, vocab = logits.shape
+    length, searching = state.step + 1, state.searching & ~has_failed
+    totals = state.running.scores[:, :, None] + jax.nn.log_softmax(logits)
+    # Enough candidates that num_beams go on even if every beam offers every end token.
+    count = num_beams * min(1 + request.eos_ids.size, vocab)
+    totals, places = top_k(totals.reshape(num_prompts, -1), count)
+    parents, token = places // vocab, places % vocab
+    tokens = state.running.take(parents).tokens.at[:, :, state.step].set(token)
+    candidates = _Hypotheses(tokens, jnp.full_like(token, length), totals)
+    ends = request.is_end(token) | (length == request.max_new_tokens)
+
+    divisor = length.astype(jnp.float32) ** length_penalty
+    finishes = ends & (jnp.arange(count) < num_beams)[None] & searching[:, None]
+    ended = candidates._replace(scores=jnp.where(finishes, totals / divisor, -jnp.inf))
+    # Ties go to the lower place, so a candidate at -inf never displaces an empty slot.
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), state.finished, ended)
+    finished, _ = both.best(num_beams)
+
+    running, places = candidates._replace(scores=jnp.where(ends, -jnp.inf, totals)).best(num_beams)
+    searching &= running.scores[:, 0] / divisor > finished.scores[:, -1]
+    return _State(length, running, jnp.take_along_axis(parents, places, 1), finished, searching)

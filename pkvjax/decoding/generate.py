@@ -1,0 +1,155 @@
+"""Greedy and sampled generation in one compiled loop."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from pkvjax._checks import check_instance, is_concrete, positive_int
+from pkvjax.cache.sequences import KVCache, failed
+from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
+from pkvjax.decoding.sampling import Sampling, is_greedy, sample
+
+_GREEDY = Sampling()
+
+
+class Generation(NamedTuple):
+    """What `generate` returns. Past a row's length, tokens and log-probabilities are 0."""
+
+    tokens: Int[Array, "rows max_new_tokens"]
+    logprobs: Float[Array, "rows max_new_tokens"]
+    lengths: Int[Array, " rows"]
+    cache: KVCache
+
+
+class _State(NamedTuple):
+    step: Int[Array, ""]
+    last: Int[Array, " rows"]
+    active: Bool[Array, " rows"]
+    out: Generation
+
+
+def generate(
+    model: Any,
+    prompts: Int[ArrayLike, "rows length"],
+    prompt_lens: Int[ArrayLike, " rows"],
+    *,
+    max_new_tokens: int,
+    sampling: Sampling = _GREEDY,
+    n: int = 1,
+    eos_ids: Sequence[int] | ArrayLike = (),
+    key: Array | None = None,
+    cache: KVCache | None = None,
+    keep_finished: bool = False,
+    max_batch_tokens: int = MAX_BATCH_TOKENS,
+) -> Generation:
+    """Continues each right-padded prompt `n` times. Sample `j` of prompt `i` is row `i * n + j`.
+
+    `model` is any pytree called as `logits, cache = model(tokens, cache, batch)`. A prompt is
+    prefilled once, at most `max_batch_tokens` tokens at a time, and its samples share its pages. A
+    row stops after a token in `eos_ids`, which counts as part of its output. `logprobs` are the
+    model's own, before `sampling` changes them. `key` is one random key, or one for each prompt.
+
+    Without `cache`, one that is large enough is made. With it, prompt `i` is appended to what row
+    `i * n` holds. In the returned cache a row holds all that and its output but the last token,
+    which has not been fed yet. A row that met an end token is released at once, so that the others
+    can use its pages, unless `keep_finished` is set.
+
+    If `cache` runs out, this raises `OutOfPagesError`. Under `jit` all rows stop where they are,
+    and `out.cache.check()` raises.
+    """
+    check_instance("sampling", sampling, Sampling, "Pass Sampling(temperature=...).")
+    request = Request.create(
+        model,
+        prompts,
+        prompt_lens,
+        eos_ids,
+        cache,
+        copies=positive_int("n", n),
+        max_new_tokens=max_new_tokens,
+        max_batch_tokens=max_batch_tokens,
+    )
+    key = None if is_greedy(sampling) else _checked_key(key, len(request.prompts))
+    out = _generate(request, cache, sampling, key, bool(keep_finished))
+    if cache is not None and is_concrete(out.lengths):
+        out.cache.check()
+    return out
+
+
+@functools.partial(jax.jit, static_argnames="keep_finished")
+def _generate(
+    request: Request,
+    cache: KVCache | None,
+    sampling: Sampling,
+    key: Array | None,
+    keep_finished: bool,
+) -> Generation:
+    rows, n, can_end = request.rows, request.copies, request.eos_ids.size > 0
+    keys = None if key is None else _row_keys(key, len(request.prompts), n)
+
+    def emit(state: _State, logits: Array, cache: KVCache) -> _State:
+        step, _, active, out = state
+        active &= ~failed(cache)
+        token, logprob = sample(logits, sampling, keys, out.tokens, out.lengths)
+        ended = active & request.is_end(token)
+        if can_end and not keep_finished:
+            cache = cache.release(jnp.pad(ended, (0, cache.max_seqs - rows)))
+        out = Generation(
+            out.tokens.at[:, step].set(jnp.where(active, token, 0)),
+            out.logprobs.at[:, step].set(jnp.where(active, logprob, 0)),
+            out.lengths + active.astype(jnp.int32),
+            cache,
+        )
+        return _State(step + 1, token, active & ~ended, out)
+
+    def is_running(state: _State) -> Array:
+        # A loop of known length runs on a GPU without the host waiting for its condition.
+        has_room = state.step < request.max_new_tokens
+        return has_room & state.active.any() if can_end else has_room
+
+    def advance(state: _State) -> _State:
+        return emit(state, *request.decode(state.out.cache, state.last, state.active))
+
+    logits, cache = request.prefill(cache)
+    active = jnp.repeat(request.prompt_lens > 0, n)
+    if n > 1:
+        own = jnp.arange(cache.max_seqs)
+        forks = jnp.pad(active, (0, cache.max_seqs - rows)) & ~failed(cache)
+        cache = cache.fork(jnp.where(forks, own - own % n, own))
+
+    shape, zeros = (rows, request.max_new_tokens), jnp.zeros(rows, jnp.int32)
+    out = Generation(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), zeros, cache)
+    state = emit(_State(jnp.int32(0), zeros, active, out), jnp.repeat(logits, n, axis=0), cache)
+    if request.max_new_tokens == 1:
+        return state.out
+    # A literal start lets XLA count the loop's trips.
+    return jax.lax.while_loop(is_running, advance, state._replace(step=jnp.int32(1))).out
+
+
+def _checked_key(key: Any, num_prompts: int) -> Key[Array, "..."]:
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == jnp.uint32 and key.ndim > 0:
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise ValueError(
+            f"Sampling at a temperature above 0 needs a random key, got key={key!r}. "
+            "Pass key=jax.random.key(seed)."
+        )
+    if key.shape not in ((), (num_prompts,)):
+        raise ValueError(
+            f"key must be one key or one for each of the {num_prompts} prompts, "
+            f"got shape {key.shape}."
+        )
+    return key
+
+
+def _row_keys(key: Key[Array, "..."], num_prompts: int, n: int) -> Key[Array, " rows"]:
+    def fold(key: Array, count: int) -> Array:
+        return jax.vmap(lambda i: jax.random.fold_in(key, i))(jnp.arange(count))
+
+    keys = key if key.ndim else fold(key, num_prompts)
+    return jax.vmap(lambda key: fold(key, n))(keys).reshape(-1)

@@ -1,0 +1,226 @@
+"""What `generate` and `beam_search` share: checking a request, making its cache, and prefill.
+
+A request has `copies` rows of the cache for each prompt, side by side. The prompt goes into the
+first of them, and the others are forked from it. Any further rows of the cache are left alone.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from pkvjax._checks import check_instance, int_array, is_concrete, positive_int
+from pkvjax.cache import arguments, capacity
+from pkvjax.cache.batch import Batch, spread
+from pkvjax.cache.sequences import KVCache, failed
+from pkvjax.cache.table import pages_for
+from pkvjax.decoding.sampling import as_pytree
+
+MAX_BATCH_TOKENS = 2048
+_PAGE_SIZE = 16
+
+
+class _Spec(NamedTuple):
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: np.dtype
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["model", "prompts", "prompt_lens", "eos_ids"],
+    meta_fields=["spec", "copies", "max_new_tokens", "max_batch_tokens"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """The checked arguments of one call. `spec` is set only if the call brought no cache."""
+
+    model: Any
+    prompts: Int[Array, "rows length"]
+    prompt_lens: Int[Array, " rows"]
+    eos_ids: Int[Array, " ids"]
+    spec: _Spec | None
+    copies: int
+    max_new_tokens: int
+    max_batch_tokens: int
+
+    @classmethod
+    def create(
+        cls,
+        model: Any,
+        prompts: Any,
+        prompt_lens: Any,
+        eos_ids: Any,
+        cache: KVCache | None,
+        *,
+        copies: int,
+        max_new_tokens: int,
+        max_batch_tokens: int,
+    ) -> Self:
+        if not callable(model):
+            raise TypeError(
+                f"model must be callable with (tokens, cache, batch), got {type(model).__name__}."
+            )
+        request = cls(
+            as_pytree(model),
+            *_checked_prompts(prompts, prompt_lens, getattr(model, "vocab_size", None)),
+            _checked_eos_ids(eos_ids),
+            _spec_of(model) if cache is None else None,
+            copies,
+            positive_int("max_new_tokens", max_new_tokens),
+            positive_int("max_batch_tokens", max_batch_tokens),
+        )
+        if request.spec is None:
+            _check_cache(cache, len(request.prompts), copies)
+        elif is_concrete(request):
+            page_bytes = capacity.page_bytes(*request.spec, _PAGE_SIZE)
+            capacity.check_memory(
+                request._num_pages, page_bytes, "Pass fewer prompts or lower max_new_tokens."
+            )
+        return request
+
+    @property
+    def rows(self) -> int:
+        """The rows of the cache that the request uses."""
+        return len(self.prompts) * self.copies
+
+    @property
+    def _num_pages(self) -> int:
+        """Enough for any lengths: each prompt's full pages once, and the rest for every copy."""
+        own = pages_for(_PAGE_SIZE - 1 + self.max_new_tokens, _PAGE_SIZE)
+        return len(self.prompts) * (self.prompts.shape[1] // _PAGE_SIZE) + self.rows * own
+
+    def _new_cache(self, spec: _Spec) -> KVCache:
+        return KVCache.create(
+            spec,
+            num_pages=self._num_pages,
+            max_seqs=self.rows,
+            max_seq_len=self.prompts.shape[1] + self.max_new_tokens,
+            page_size=_PAGE_SIZE,
+            dtype=spec.dtype,
+        )
+
+    def is_end(self, tokens: Array) -> Bool[Array, "..."]:
+        return jnp.isin(tokens, self.eos_ids, method="compare_all")
+
+    def prefill(self, cache: Any) -> tuple[Float[Array, "rows vocab"], KVCache]:
+        """Appends the prompts to their rows, in a new cache if need be. Returns their last logits.
+
+        The prompts are packed end to end and cut into equal chunks of at most `max_batch_tokens`.
+        """
+        if self.spec is not None:
+            cache = self._new_cache(self.spec)
+        num_chunks = -(-self.prompts.size // self.max_batch_tokens)
+        size = -(-self.prompts.size // num_chunks)
+        lengths = jnp.clip(self.prompt_lens, 0, self.prompts.shape[1])
+        firsts = slice(0, self.rows, self.copies)
+
+        def chunk(done: Array, cache: KVCache) -> tuple[Array, Array, KVCache]:
+            left = lengths - done
+            q_lens = jnp.clip(size - (jnp.cumsum(left) - left), 0, left)
+            row, index, is_real = spread(q_lens, size)
+            tokens = jnp.where(is_real, self.prompts.at[row, done[row] + index].get(mode="clip"), 0)
+            cache, batch = cache.extend(
+                jnp.zeros_like(cache.lengths).at[firsts].set(q_lens),
+                num_tokens=size,
+                max_q_len=self.prompts.shape[1],
+            )
+            logits, cache = self._call(tokens, cache, batch)
+            return done + q_lens, logits[firsts], cache
+
+        done = jnp.zeros_like(lengths)
+        if num_chunks == 1:
+            return chunk(done, cache)[1:]
+
+        # Jitted, so that asking for the shape of the logits and the loop share one trace.
+        traced_once = jax.jit(chunk)
+
+        def step(state: tuple[Array, Array, KVCache]) -> tuple[Array, Array, KVCache]:
+            before, logits, cache = state
+            done, new, cache = traced_once(before, cache)
+            return done, jnp.where((done > before)[:, None], new, logits), cache
+
+        logits = jnp.zeros_like(traced_once.eval_shape(done, cache)[1])
+        return jax.lax.while_loop(
+            lambda state: (state[0] < lengths).any() & ~failed(state[2]),
+            step,
+            (done, logits, cache),
+        )[1:]
+
+    def decode(
+        self, cache: KVCache, tokens: Int[Array, " rows"], active: Bool[Array, " rows"]
+    ) -> tuple[Float[Array, "rows vocab"], KVCache]:
+        """Feeds one token to each active row. The others cost no attention."""
+        q_lens = jnp.pad(active.astype(jnp.int32), (0, cache.max_seqs - self.rows))
+        cache, batch = cache.extend(q_lens, num_tokens=self.rows, max_q_len=1)
+        row, _, is_real = spread(q_lens[: self.rows], self.rows)
+        logits, cache = self._call(jnp.where(is_real, tokens[row], 0), cache, batch)
+        return logits[: self.rows], cache
+
+    def _call(self, tokens: Array, cache: KVCache, batch: Batch) -> tuple[Array, KVCache]:
+        logits, cache = self.model(tokens, cache, batch)
+        if logits.ndim != 2 or len(logits) != cache.max_seqs:
+            raise ValueError(
+                f"The model must return logits of shape [{cache.max_seqs}, vocab], for the last "
+                f"token of each row of the cache, got {logits.shape}."
+            )
+        return logits.astype(jnp.float32), cache
+
+
+def _spec_of(model: Any) -> _Spec:
+    if not hasattr(model, "spec"):
+        raise TypeError(
+            f"The model, a {type(model).__name__}, has no .spec to size a cache from. Pass cache=."
+        )
+    num_layers, num_kv_heads, head_dim = arguments.geometry(model.spec)
+    return _Spec(num_layers, num_kv_heads, head_dim, jnp.dtype(getattr(model, "dtype", "float32")))
+
+
+def _check_cache(cache: Any, num_prompts: int, copies: int) -> None:
+    check_instance("cache", cache, KVCache, "Make one with KVCache.create, or leave it out.")
+    if cache.max_seqs < num_prompts * copies:
+        raise ValueError(
+            f"{num_prompts} prompts with {copies} sequences each need {num_prompts * copies} rows, "
+            f"but the cache has max_seqs={cache.max_seqs}. Create it with more."
+        )
+
+
+def _checked_eos_ids(eos_ids: Any) -> Int[Array, " ids"]:
+    if eos_ids is None or isinstance(eos_ids, set | frozenset):
+        eos_ids = sorted(eos_ids or ())
+    elif not isinstance(eos_ids, list | tuple) and np.ndim(eos_ids) == 0:
+        eos_ids = [eos_ids]
+    return int_array("eos_ids", eos_ids, "ids")
+
+
+def _checked_prompts(prompts: Any, lengths: Any, vocab_size: int | None) -> tuple[Array, Array]:
+    prompts = int_array("prompts", prompts, "rows", "length")
+    lengths = int_array("prompt_lens", lengths, "rows")
+    rows, width = prompts.shape
+    if prompts.size == 0:
+        raise ValueError(f"prompts has shape {prompts.shape}. Give at least one token.")
+    if lengths.size != rows:
+        raise ValueError(
+            f"prompt_lens has {lengths.size} rows, but prompts has {rows}. Give one length a row."
+        )
+    if not is_concrete(lengths):
+        return prompts, lengths
+    values = np.asarray(lengths)
+    for row in np.flatnonzero((values < 1) | (values > width)):
+        raise ValueError(
+            f"prompt_lens[{row}] is {values[row]}, but must be from 1 to the width of prompts, "
+            f"{width}."
+        )
+    if vocab_size is not None and is_concrete(prompts):
+        ids = np.where(np.arange(width) < values[:, None], np.asarray(prompts), 0)
+        for row, column in np.argwhere((ids < 0) | (ids >= vocab_size)):
+            raise ValueError(
+                f"prompts[{row}, {column}] is {ids[row, column]}, but the model's token ids are 0 "
+                f"to {vocab_size - 1}. Use the model's own tokenizer, and pad on the right."
+            )
+    return prompts, lengths
