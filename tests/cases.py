@@ -1,0 +1,182 @@
+"""Attention problems that are hard to get right by accident.
+
+Page tables are shuffled, and everything that a row cannot see is poisoned: pool memory and padding
+tokens with NaN, and table entries with ids that are negative, huge, or of a page full of NaN.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from pkvjax import Batch, KVPages
+from tests import oracle
+
+BF16, FP16, F32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """All that is static in a call. Cases of one shape share a compilation."""
+
+    rows: int = 8
+    tokens: int = 8
+    max_q_len: int = 1
+    max_kv_len: int = 768
+    kv_heads: int = 2
+    group: int = 4
+    head_dim: int = 64
+    page_size: int = 16
+    dtype: type = BF16
+    fp8: bool = False
+    spare_width: int = 0
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def q_heads(self):
+        return self.kv_heads * self.group
+
+    def __str__(self):
+        dtype = jnp.dtype(self.dtype).name + "-fp8" * self.fp8
+        heads = f"{self.q_heads}on{self.kv_heads}x{self.head_dim}"
+        return f"q{self.max_q_len}-{heads}-page{self.page_size}-{dtype}"
+
+
+DECODE = Shape()
+RAGGED = Shape(tokens=320, max_q_len=320)
+
+
+@dataclasses.dataclass
+class Case:
+    shape: Shape
+    q: np.ndarray
+    pool: np.ndarray
+    scales: dict
+    tables: np.ndarray
+    kv_lens: np.ndarray
+    q_lens: np.ndarray
+    keys: list  # dense float64, a row at a time, exactly what the pool holds
+    values: list
+    options: dict
+
+    @property
+    def pages(self):
+        return KVPages(self.pool, **self.scales)
+
+    @property
+    def batch(self):
+        sizes = {"num_tokens": self.shape.tokens, "max_q_len": self.shape.max_q_len}
+        return Batch.create(self.tables, self.kv_lens, self.q_lens, **sizes)
+
+    def tokens_of(self, *rows):
+        ends = np.cumsum(self.q_lens)
+        return np.concatenate([np.arange(ends[row] - self.q_lens[row], ends[row]) for row in rows])
+
+    def run(self, attend):
+        return attend(self.q, self.pages, self.batch, return_lse=True, **self.options)
+
+    def check(self, out, lse=None, *, tokens=slice(None)):
+        """Compares a result, or some tokens of it, with the oracle's."""
+        exact, plain = (
+            oracle.attention(
+                self.q, self.keys, self.values, self.q_lens, precision=precision, **self.options
+            )
+            for precision in (np.float64, self.q.dtype)
+        )
+        assert (out.shape, out.dtype) == (self.q.shape, self.q.dtype)
+        out = np.asarray(out)[tokens]
+        oracle.assert_close("out", out, exact[0][tokens], plain[0][tokens])
+        assert (out[exact[1][tokens] == -np.inf] == 0).all()
+        if lse is not None:
+            assert (lse.shape, lse.dtype) == (self.q.shape[:2], np.float32)
+            oracle.assert_close("lse", np.asarray(lse)[tokens], exact[1][tokens], plain[1][tokens])
+
+    def verify(self, attend):
+        self.check(*self.run(attend))
+
+
+def make_case(shape, kv_lens, q_lens=None, *, gain=1.0, poison=np.nan, seed=0, **options):
+    """Draws q, K and V from N(0, 1), with q times `gain`. Rows that are not given are idle."""
+    rng = np.random.default_rng(seed)
+    q_lens = np.ones_like(kv_lens) if q_lens is None else q_lens
+    kv_lens, q_lens = (np.pad(x, (0, shape.rows - len(x))) for x in (kv_lens, q_lens))
+    q = gain * rng.standard_normal((shape.tokens, shape.q_heads, shape.head_dim), np.float32)
+    q[q_lens.sum() :] = poison
+    scales = rng.uniform(0.02, 0.2, (2, shape.kv_heads)).astype(np.float32)
+    scales = scales if shape.fp8 else np.ones_like(scales)
+    dense = [
+        rng.standard_normal((length, 2, shape.kv_heads, shape.head_dim), np.float32)
+        for length in kv_lens
+    ]
+    return lay_out(shape, q, dense, q_lens, scales, poison=poison, seed=seed, **options)
+
+
+def lay_out(shape, q, dense, q_lens, scales, *, poison=np.nan, seed=0, **options):
+    """Puts each row's [length, 2, kv_heads, head_dim] into pages, without using the product."""
+    rng = np.random.default_rng(seed)
+    size, dtype = shape.page_size, FP8 if shape.fp8 else shape.dtype
+    width = -(-shape.max_kv_len // size)
+    num_pages = shape.rows * width + 1
+    pool = np.full((num_pages, 2, shape.kv_heads, size, shape.head_dim), dtype(poison))
+    # Page 0 stays poisoned: it is where a clamped or defaulted id lands.
+    free = 1 + rng.permutation(num_pages - 1).reshape(shape.rows, width)
+    tables = rng.choice([-1, 0, num_pages, 2**31 - 1], (shape.rows, width + shape.spare_width))
+    keys, values = [], []
+    for row, (kv, q_len) in enumerate(zip(dense, q_lens, strict=True)):
+        stored = (kv / scales[None, :, :, None]).astype(dtype)
+        window = options.get("window") or len(kv)
+        seen = np.arange(max(len(kv) - q_len - window + 1, 0) if q_len else len(kv), len(kv))
+        tables[row, seen // size] = free[row, seen // size]
+        pool[free[row, seen // size], :, :, seen % size] = stored[seen]
+        exact = stored.astype(np.float64) * scales[None, :, :, None]
+        keys.append(exact[:, 0])
+        values.append(exact[:, 1])
+    return Case(
+        shape=shape,
+        q=q.astype(shape.dtype),
+        pool=pool,
+        scales={"k_scale": scales[0], "v_scale": scales[1]} if shape.fp8 else {},
+        tables=tables.astype(np.int32),
+        kv_lens=np.array([len(kv) for kv in dense], np.int32),
+        q_lens=np.asarray(q_lens, np.int32),
+        keys=keys,
+        values=values,
+        options=options,
+    )
+
+
+def random_case(shape, seed, **options):
+    """Draws idle, decode and prefill rows, with lengths that favour the edges of pages and tiles."""
+    rng = np.random.default_rng(seed)
+
+    def length(limit):
+        edge = 2 ** rng.integers(3, 9) * rng.integers(1, 4) + rng.integers(-1, 2)
+        return min(rng.choice([0, 1, edge, edge, *rng.integers(0, limit + 1, 3)]), limit)
+
+    q_lens, kv_lens = np.zeros((2, shape.rows), int)
+    for row in rng.permutation(shape.rows):
+        room = min(shape.tokens - q_lens.sum(), shape.max_q_len, shape.max_kv_len)
+        q_lens[row] = length(room)
+        kv_lens[row] = q_lens[row] + length(shape.max_kv_len - q_lens[row])
+    return make_case(shape, kv_lens, q_lens, gain=rng.choice([1.0, 4.0]), seed=seed, **options)
+
+
+def typical_case(shape, **kwargs):
+    """A batch of DECODE's or RAGGED's sizes with a row of every kind."""
+    if shape.max_q_len == 1:
+        return make_case(shape, [700, 1, 13, 0, 256, 129, 511], **kwargs)
+    return make_case(shape, [700, 141, 13, 40, 256, 1, 397], [67, 141, 1, 0, 5, 1, 90], **kwargs)
+
+
+def every_option(shape, window=100):
+    """All score options at once, each strong enough to change the result."""
+    heads = np.arange(1, shape.q_heads + 1, dtype=np.float32)
+    return {
+        "scale": 1.7 * shape.head_dim**-0.5,
+        "window": window,
+        "soft_cap": 3.0,
+        "alibi_slopes": 2 ** (-8 * heads / shape.q_heads),
+        "sinks": 3 * np.cos(heads) + 1,
+    }
