@@ -1,0 +1,103 @@
+"""The kernel that finishes a call: it merges split tiles and zeroes the padding tokens."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels import lanes
+from pallas_kernels.items import Ints, Item, cdiv
+from pallas_kernels.layouts import contiguous, filled, row_numbers, spread
+from pallas_kernels.problem import Outputs, Problem, Ref
+from pallas_kernels.schedule import Schedule
+from pallas_kernels.softmax import LOG2_E, NO_SCORE, Running
+from pallas_kernels.tiles import slot_size
+from pallas_kernels.tuning import Tiling
+
+_QUERIES = 4  # at a time: one for each warp
+_MAX_SPREAD = 8  # thread blocks that share a tile
+
+
+def run(
+    problem: Problem, tiling: Tiling, schedule: Schedule, outputs: Outputs
+) -> tuple[Array, Array | None]:
+    size = slot_size(problem, tiling)
+    columns = pl.cdiv(problem.head_dim, 128) * 128
+    layout = contiguous(columns, vector=4)
+    per_query = layout.reduce(1)
+    # The time goes to latency, so many parts are read at once.
+    at_once = 2304 // columns
+    grid = (len(schedule.merges), min(pl.cdiv(size, _QUERIES), _MAX_SPREAD))
+    out_ref = jax.new_ref(outputs.out)
+    lse_ref = None if outputs.lse is None else jax.new_ref(outputs.lse)
+
+    def store(address: Ints, out: Array, lse: Array) -> None:
+        lanes.scatter(out_ref, address, out.astype(problem.dtype), layout)
+        if lse_ref is not None:
+            lanes.scatter(lse_ref, address, lse * (1 / LOG2_E), per_query)
+
+    def merge_attention(
+        items: Ref, merges: Ref, real_tokens: Ref, partial_out: Ref, partial_lse: Ref
+    ) -> None:
+        merge, offset = lax.axis_index("merge"), lax.axis_index("queries")
+        line, slot, parts = (merges[merge, column] for column in range(3))
+        item = Item.read(items, line)
+        queries = jnp.where(parts > 0, jnp.minimum(item.queries, size), 0)
+        padding = real_tokens[0] * problem.q_heads
+        if tiling.pdl:
+            plgpu.griddepcontrol_launch_dependents()
+            plgpu.griddepcontrol_wait()
+        zeros = filled((_QUERIES, columns), 0.0, layout)
+
+        @pl.loop(offset * _QUERIES, queries, step=grid[1] * _QUERIES)
+        def _(first: Ints) -> None:
+            query = row_numbers(_QUERIES, layout) + first
+
+            def absorb(round_: Ints, carry: tuple[Array, Running]) -> tuple[Array, Running]:
+                weighted, running = carry
+                loaded = []
+                for i in range(at_once):
+                    part = round_ * at_once + i
+                    present = query < jnp.where(part < parts, queries, 0)
+                    address = jnp.where(present, (slot + part) * size + query, -1)
+                    lse = lanes.gather(partial_lse, address, per_query)
+                    out = lanes.gather(partial_out, address, layout, columns)
+                    loaded.append((out, jnp.where(present, lse, -jnp.inf)))
+                top = running.top
+                for _, lse in loaded:
+                    top = jnp.maximum(top, lse)
+                decay = jnp.exp2(running.top - top)
+                weighted, total = weighted * spread(decay, columns, layout), running.total * decay
+                for out, lse in loaded:
+                    weight = jnp.exp2(lse - top)
+                    weighted += out * spread(weight, columns, layout)
+                    total += weight
+                return weighted, Running(top, total)
+
+            start = Running(*(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
+            weighted, running = lax.fori_loop(0, cdiv(parts, at_once), absorb, (zeros, start))
+            inverse, lse = running.finish()
+            store(item.address(problem, query), weighted * spread(inverse, columns, layout), lse)
+
+        mine = padding + (merge * grid[1] + offset) * _QUERIES
+
+        @pl.loop(mine, out_ref.shape[0], step=grid[0] * grid[1] * _QUERIES)
+        def _(first: Ints) -> None:
+            no_keys = filled((_QUERIES,), -jnp.inf, per_query)
+            store(row_numbers(_QUERIES, layout) + first, zeros, no_keys)
+
+    plgpu.kernel(
+        merge_attention,
+        grid=grid,
+        grid_names=("merge", "queries"),
+        compiler_params=lanes.COMPILER_PARAMS,
+    )(
+        schedule.items,
+        schedule.merges,
+        schedule.real_tokens,
+        outputs.partial_out,
+        outputs.partial_lse,
+    )
+    return jax.freeze(out_ref), None if lse_ref is None else jax.freeze(lse_ref)

@@ -1,0 +1,59 @@
+"""The static description of one attention call, and the arrays that go with it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A Pallas reference: to global memory, shared memory, barriers or an accumulator.
+Ref = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Shapes and score options. Whatever is here is compiled in."""
+
+    tokens: int
+    kv_heads: int
+    group: int  # query heads to a KV head
+    head_dim: int
+    pages: int
+    page_size: int
+    width: int  # of the page table
+    max_q_len: int
+    dtype: np.dtype
+    fp8: bool
+    scale: float | None  # None if it comes as an array
+    window: int | None
+    soft_cap: float | None
+
+    @property
+    def q_heads(self) -> int:
+        return self.kv_heads * self.group
+
+    @property
+    def max_queries(self) -> int:
+        """The most queries that one row can bring to one KV head."""
+        return self.max_q_len * self.group
+
+
+class Inputs(NamedTuple):
+    """What a kernel reads, as arrays outside it and as references inside."""
+
+    q: Ref  # [tokens * q_heads, head_dim]
+    pool: Ref  # [pages * 2 * kv_heads, page_size, head_dim]
+    block_tables: Ref  # [rows * width]
+    items: Ref  # the schedule
+    scale: Ref | None  # [kv_heads], with K's scale folded in
+    v_scale: Ref | None  # [kv_heads]
+    alibi_slopes: Ref | None  # [q_heads]
+    sinks: Ref | None  # [q_heads]
+
+
+class Outputs(NamedTuple):
+    """What a kernel writes. A split tile leaves partial results for the merge kernel."""
+
+    out: Ref  # [tokens * q_heads, head_dim]
+    lse: Ref | None  # [tokens * q_heads]
+    partial_out: Ref  # [slots * queries, head_dim]
+    partial_lse: Ref  # [slots * queries], base 2

@@ -1,0 +1,64 @@
+"""Tile sizes, chosen from the shape of the call and the size of the GPU."""
+
+import dataclasses
+
+from pallas_kernels.problem import Problem
+from pallas_kernels.target import Target
+
+MMA_ROWS = 64  # the queries that one warpgroup multiplies at once
+_BARRIER_BYTES = 2048  # shared memory left for barriers and alignment
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """How a call is cut up."""
+
+    queries: int  # in a tile; a query is one head of one token
+    keys: int  # in a block, the unit of the pipeline
+    stages: int  # blocks of K and of V in shared memory
+    workers: int  # thread blocks that run at once
+    one_tile: bool  # every row's queries fit one tile, as in decode
+    fp8_stages: int = 0  # blocks waiting to be widened
+    wideners: int = 0  # warpgroups that widen them
+    q_in_registers: bool = False
+    turns: bool = True
+    pdl: bool = True
+
+
+def choose(problem: Problem, target: Target) -> Tiling:
+    return (_for_hopper if target.has_wgmma else _for_portable)(problem, target)
+
+
+def _for_hopper(problem: Problem, target: Target) -> Tiling:
+    dim = problem.head_dim
+    one_tile = problem.max_queries <= MMA_ROWS
+    # A thread block has room for four warpgroups, or three when their products are wider.
+    warpgroups = 4 if dim <= 128 else 3
+    consumers = 1 if one_tile else min(2, warpgroups - 1 - problem.fp8)
+    queries = consumers * MMA_ROWS
+    # A thread holds the output, a block's scores and the previous block's weights at once.
+    keys = 128 if dim <= 128 else 64
+    room = target.shared_bytes - _BARRIER_BYTES - 2 * queries * dim
+    block_bytes = 2 * 2 * keys * dim
+    tiling = Tiling(queries, keys, min(room // block_bytes, 6), target.multiprocessors, one_tile)
+    if not problem.fp8:
+        return tiling
+    return dataclasses.replace(
+        tiling,
+        stages=2,
+        fp8_stages=min((room - 2 * block_bytes) // (block_bytes // 2), 6),
+        wideners=warpgroups - 1 - consumers,
+    )
+
+
+def _for_portable(problem: Problem, target: Target) -> Tiling:
+    dim = problem.head_dim
+    one_tile = problem.max_queries <= MMA_ROWS
+    # Two tiles of queries share each fragment of K and V, if registers allow.
+    queries = MMA_ROWS if one_tile or dim > 128 else 2 * MMA_ROWS
+    keys = 64 if dim * queries <= 128 * MMA_ROWS else 32
+    stages = 2
+    used = 2 * dim * (queries + 2 * stages * keys) + _BARRIER_BYTES
+    # Registers allow two thread blocks on a multiprocessor.
+    resident = min(target.shared_bytes // used, 2)
+    return Tiling(queries, keys, stages, resident * target.multiprocessors, one_tile, pdl=False)

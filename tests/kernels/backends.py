@@ -1,0 +1,39 @@
+"""Runs `implementation="pallas"` on a chosen kernel, on the GPU or in the interpreter."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import jax
+import pytest
+
+from pallas_kernels import target
+
+OLDEST_INTERPRETER = (0, 12, 1)
+
+
+def pretend(gpu):
+    """The kernels are chosen and tiled as for this GPU."""
+    return mock.patch.object(target, "current_target", lambda: gpu)
+
+
+def kernel_backend(name):
+    if name == "interpret":
+        if jax.__version_info__ < OLDEST_INTERPRETER:
+            pytest.skip(f"the interpreter of JAX {jax.__version__} cannot run wgmma kernels")
+        return _interpreted()
+    gpu = target.current_target()
+    if jax.__version_info__ < target.OLDEST_JAX or gpu.capability < (8, 0):
+        pytest.skip("this JAX or this GPU is too old for the kernels")
+    if name == "hopper" and not gpu.has_wgmma:
+        pytest.skip("needs a Hopper GPU")
+    return pretend(dataclasses.replace(gpu, has_wgmma=name == "hopper"))
+
+
+@contextlib.contextmanager
+def _interpreted():
+    from tests.kernels.interpreter import interpreter
+
+    # Few workers keep it quick, and still cut rows in the middle.
+    with pretend(target.Target((9, 0), multiprocessors=3, has_wgmma=True)), interpreter():
+        yield

@@ -1,0 +1,109 @@
+"""JAX's GPU interpreter, with the gaps filled that these kernels would fall into.
+
+It cannot run inline PTX, so `pallas_kernels.lanes` is replaced by plain Pallas models that touch
+the same memory. A race raises.
+"""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax._src import source_info_util
+from jax._src.pallas.mosaic_gpu import primitives
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
+from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import lanes
+
+
+def gather(ref, rows, layout, columns=None):
+    valid = (rows >= 0) & (rows < ref.shape[0])
+    values = ref[...][jnp.where(valid, rows, 0)]
+    if ref.ndim == 1:
+        return jnp.where(valid, values, 0)
+    values = jnp.where(valid[:, None], values, 0)
+    return jnp.pad(values, ((0, 0), (0, (columns or ref.shape[1]) - ref.shape[1])))
+
+
+def scatter(ref, rows, value, layout):
+    value = value[:, : ref.shape[1]] if ref.ndim == 2 else value
+
+    @pl.loop(0, rows.size)
+    def _(i):
+        @pl.when((rows[i] >= 0) & (rows[i] < ref.shape[0]))
+        def _():
+            ref[rows[i]] = value[i]
+
+
+def take_ticket(counter, into):
+    into[0] = _atomic_increment(counter)
+
+
+def _atomic_increment(counter):
+    ticket = counter[0]
+    counter[0] = ticket + 1
+    return ticket
+
+
+def zero_row(tile, row, transforms):
+    tile[pl.ds(row, 1)] = jnp.zeros((1, tile.shape[1]), tile.dtype)
+
+
+def reciprocal(x, layout):
+    return 1 / x
+
+
+def sync():
+    """The interpreter runs a warpgroup as one thread."""
+
+
+def wgmma(accumulator, a, b):
+    """The interpreter does not check a product's operands for races, so they are also read."""
+    b[...]
+    plgpu.commit_smem()  # the real read is by the tensor cores, and needs no fence
+    primitives.wgmma(accumulator, a, b)
+
+
+def _exempting_private_memory(check):
+    """Registers belong to one thread, and an atomic operation cannot race."""
+    registers = shared_memory.get_memory_space_idx(plgpu.MemorySpace.REGS)
+
+    def filtered(self, thread, clock, key, access, source_info=None):
+        atomic = source_info and "_atomic_increment" in source_info_util.summarize(source_info)
+        if key.memory_space_id != registers and not atomic:
+            check(self, thread, clock, key, access, source_info)
+
+    return filtered
+
+
+@contextlib.contextmanager
+def interpreter():
+    models = (gather, scatter, take_ticket, zero_row, reciprocal, sync)
+    races = GPURaceDetectionState
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    with (
+        mock.patch.multiple(lanes, **{model.__name__: model for model in models}),
+        mock.patch.multiple(
+            plgpu,
+            wgmma=wgmma,
+            griddepcontrol_wait=lambda: None,
+            griddepcontrol_launch_dependents=lambda: None,
+        ),
+        mock.patch.object(
+            primitives, "wgmma_accumulator_store", lambda ref, x: jax.ref.set(ref, ..., x)
+        ),
+        mock.patch.multiple(
+            races,
+            check_read=_exempting_private_memory(races.check_read),
+            check_write=_exempting_private_memory(races.check_write),
+        ),
+        jax.default_device(jax.devices("cpu")[0]),
+        plgpu.force_gpu_interpret_mode(
+            plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
+        ),
+    ):
+        yield
+        jax.effects_barrier()
