@@ -1,9 +1,15 @@
 """Settings, markers and fixtures for the whole suite."""
 
+import importlib.util
 import os
 
 # Several pytest workers share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The threads of NumPy's BLAS spin, which makes small products ten times slower on a busy machine.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if importlib.util.find_spec("jax_plugins") is None:
+    # Compiling takes most of the suite's time. The flag would reach a GPU's compiler too.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 " + os.getenv("XLA_FLAGS", "")
 
 import jax
 import pytest
