@@ -1,0 +1,231 @@
+"""A causal language model that reads and writes a `KVCache`."""
+
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pkvjax._checks import check_instance, int_array, int_at_least, is_concrete
+from pkvjax.cache.batch import Batch
+from pkvjax.cache.pages import KVPages
+from pkvjax.cache.sequences import KVCache
+from pkvjax.cache.write import write_kv
+from pkvjax.models.checkpoint import Checkpoint
+from pkvjax.models.config import read_config
+from pkvjax.models.decoder import DecoderLayer, Hidden
+from pkvjax.models.families import Architecture, read_architecture
+from pkvjax.models.files import Location, locate_checkpoint, locate_config
+from pkvjax.models.rope import Rope, Rotation
+from pkvjax.models.spec import CacheSpec
+from pkvjax.models.vocabulary import Vocabulary
+from pkvjax.models.weights import materialise, random_source, weight_dtype
+
+_SCORING_PAGE_SIZE = 16
+
+
+class CausalLM(nnx.Module):
+    """A decoder of the Llama, Mistral, Qwen, Gemma or Phi-3 families.
+
+    Make one with `from_pretrained` or `from_config`. It is a pytree of its weights, so it passes
+    through `jax.jit` and `jax.grad` as an argument, and new weights never recompile.
+    """
+
+    def __init__(self, architecture: Architecture) -> None:
+        if not isinstance(architecture, Architecture):
+            raise TypeError(
+                "Make a CausalLM with CausalLM.from_pretrained or CausalLM.from_config."
+            )
+        self._architecture = architecture
+        self.vocabulary = Vocabulary(architecture)
+        self.layers = nnx.List(
+            [DecoderLayer(index, architecture) for index in range(architecture.spec.num_layers)]
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: Location,
+        *,
+        dtype: DTypeLike | None = None,
+        implementation: Literal["pallas", "xla"] | None = None,
+    ) -> Self:
+        """Loads a safetensors checkpoint from the Hugging Face hub or a folder.
+
+        `dtype=None` means the checkpoint's on an accelerator and float32 on a CPU.
+        `implementation` is passed to every `paged_attention` call.
+        """
+        dtype = None if dtype is None else weight_dtype(dtype)
+        # The config comes first, so that a model that cannot run is refused before its download.
+        config = read_config(locate_config(name_or_folder))
+        skeleton = cls(read_architecture(config, implementation))
+        checkpoint = Checkpoint(locate_checkpoint(name_or_folder))
+        checkpoint.check(jax.tree.leaves(skeleton))
+        chosen = _default_dtype(checkpoint.dtype) if dtype is None else dtype
+        return materialise(skeleton, lambda weight: checkpoint.read(weight, chosen))
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        seed: int = 0,
+        implementation: Literal["pallas", "xla"] | None = None,
+    ) -> Self:
+        """Makes a model with random weights, from anything that `CacheSpec.from_config` reads."""
+        config = read_config(config)
+        skeleton = cls(read_architecture(config, implementation))
+        if dtype is None:
+            dtype = _default_dtype(config.get("dtype", "torch_dtype") or jnp.float32)
+        key = jax.random.key(int_at_least("seed", seed, 0))
+        return materialise(skeleton, random_source(key, weight_dtype(dtype)))
+
+    @property
+    def spec(self) -> CacheSpec:
+        return self._architecture.spec
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.vocabulary.embedding.dtype
+
+    @property
+    def vocab_size(self) -> int:
+        return self._architecture.vocab_size
+
+    @property
+    def max_context(self) -> int:
+        """The longest sequence that the model is meant for."""
+        return self._architecture.max_context
+
+    def __call__(
+        self, tokens: Int[ArrayLike, " tokens"], cache: KVCache, batch: Batch
+    ) -> tuple[Float[Array, "rows vocab"], KVCache]:
+        """Runs the packed tokens of `batch`, which `cache.extend` returned.
+
+        Returns float32 logits for each row's last token, zeros for an idle row, and the cache with
+        the new keys and values.
+        """
+        self._check_cache(cache)
+        check_instance("batch", batch, Batch, "Pass the batch that cache.extend returned.")
+        tokens = int_array("tokens", tokens, "tokens")
+        if len(tokens) != batch.num_tokens:
+            raise ValueError(
+                f"tokens has length {len(tokens)}, but the batch has num_tokens {batch.num_tokens}. "
+                "Pack the new tokens of all rows end to end, or pass num_tokens to cache.extend."
+            )
+        if is_concrete(tokens, batch.q_lens):
+            self._check_ids(np.asarray(tokens)[: np.asarray(batch.q_lens).sum()])
+        x = self.vocabulary.embed(tokens)
+        for index, (layer, rotation) in enumerate(self._layers_at(batch.positions)):
+            q, k, v = layer.begin(x, rotation)
+            cache = cache.write(index, k, v, batch)
+            x = layer.finish(x, q, cache.layers[index], batch)
+        return self.vocabulary.last_logits(x, batch.q_lens), cache
+
+    def score(
+        self, tokens: Int[ArrayLike, "rows length"], lengths: Int[ArrayLike, " rows"]
+    ) -> Float[Array, "rows length-1"]:
+        """The log-probability of each token but the first, given those before it.
+
+        `tokens` are right-padded, and the result is 0 past each row's end. It is differentiable in
+        the weights. The backward pass recomputes each layer and each chunk of logits, so memory
+        grows with neither the square of the length nor the vocabulary.
+        """
+        tokens = int_array("tokens", tokens, "rows", "length")
+        lengths = int_array("lengths", lengths, "rows")
+        rows, length = tokens.shape
+        if len(lengths) != rows:
+            raise ValueError(f"lengths has {len(lengths)} rows, but tokens has {rows}.")
+        self._check_context(length, "the width of tokens")
+        if is_concrete(lengths):
+            known = np.asarray(lengths)
+            if (bad := known[(known < 0) | (known > length)]).size:
+                raise ValueError(f"lengths holds {bad[0]}, but rows have 0 to {length} tokens.")
+            if is_concrete(tokens):
+                self._check_ids(np.asarray(tokens)[np.arange(length) < known[:, None]])
+        if rows == 0 or length < 2:
+            return jnp.zeros((rows, max(length - 1, 0)), jnp.float32)
+        return self._score(tokens, lengths)
+
+    @jax.jit
+    def _score(self, tokens: Array, lengths: Array) -> Array:
+        # Padding comes last and attention is causal, so every row can be run at full length.
+        inputs, targets = tokens[:, :-1], tokens[:, 1:]
+        rows, length = inputs.shape
+        width = -(-length // _SCORING_PAGE_SIZE)
+        full = np.full(rows, length)
+        batch = Batch.create(np.arange(rows * width).reshape(rows, width), full, full)
+        x = self.vocabulary.embed(inputs.ravel())
+        for layer, rotation in self._layers_at(batch.positions):
+            x = _uncached_layer(layer, x, rotation, batch)
+        logprobs = self.vocabulary.logprobs(x, targets.ravel()).reshape(rows, length)
+        return jnp.where(jnp.arange(1, length + 1)[None, :] < lengths[:, None], logprobs, 0.0)
+
+    def _layers_at(self, positions: Int[Array, " tokens"]) -> list[tuple[DecoderLayer, Rotation]]:
+        """Each layer with its RoPE tables, which are computed once for the layers sharing them."""
+        ropes = self._architecture.ropes
+        tables = {rope: _rotation(rope, positions) for rope in dict.fromkeys(ropes)}
+        return [(layer, tables[rope]) for layer, rope in zip(self.layers, ropes, strict=True)]
+
+    def _check_cache(self, cache: KVCache) -> None:
+        check_instance("cache", cache, KVCache, "Make one with KVCache.create(model.spec, ...).")
+        found = [("num_layers", len(cache.layers))]
+        for pages in cache.layers:
+            found += [("head_dim", pages.head_dim), ("num_kv_heads", pages.num_kv_heads)]
+        for name, size in found:
+            if size != getattr(self.spec, name):
+                raise ValueError(
+                    f"The cache has {name} {size}, but the model has {getattr(self.spec, name)}. "
+                    "Make it with KVCache.create(model.spec, ...)."
+                )
+        self._check_context(cache.max_seq_len, "the cache's max_seq_len")
+
+    def _check_context(self, length: int, what: str) -> None:
+        limit = self._architecture.ropes[0].limit
+        if limit is not None and length > limit:
+            raise ValueError(
+                f"rope_type 'longrope' is supported up to original_max_position_embeddings, "
+                f"{limit} tokens, but {what} is {length}. Lower it."
+            )
+
+    def _check_ids(self, ids: np.ndarray) -> None:
+        if (bad := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
+            raise ValueError(
+                f"tokens holds {bad[0]}, but the model's ids are 0 to {self.vocab_size - 1}. "
+                "Use the model's own tokenizer."
+            )
+
+    def __repr__(self) -> str:
+        return (
+            f"CausalLM({self._architecture.family.class_name}, vocab_size={self.vocab_size}, "
+            f"spec={self.spec})"
+        )
+
+    __str__ = __repr__
+
+
+_rotation = jax.jit(Rope.at, static_argnums=0)
+
+
+@jax.jit
+@jax.checkpoint
+def _uncached_layer(layer: DecoderLayer, x: Hidden, rotation: Rotation, batch: Batch) -> Hidden:
+    """A layer over whole sequences, through a pool that lives only as long as the call."""
+    q, k, v = layer.begin(x, rotation)
+    pages = KVPages.create(
+        num_pages=batch.block_tables.size,
+        page_size=_SCORING_PAGE_SIZE,
+        num_kv_heads=k.shape[1],
+        head_dim=k.shape[2],
+        dtype=k.dtype,
+    )
+    return layer.finish(x, q, write_kv(pages, k, v, batch), batch)
+
+
+def _default_dtype(saved: DTypeLike) -> np.dtype:
+    device = jax.config.jax_default_device or jax.default_backend()
+    return weight_dtype(jnp.float32 if getattr(device, "platform", device) == "cpu" else saved)
