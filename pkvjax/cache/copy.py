@@ -36,7 +36,33 @@ def copy_blocks(pages: Pools, src: Int[Array, " pairs"], dst: Int[Array, " pairs
 def _copy(datas: list[Array], src: Array, dst: Array) -> list[Array]:
     num_pages = min(len(data) for data in datas)
     dst = valid_destinations(src, dst, num_pages, num_pages)
-    return [put_pages(data, dst, take_pages(data, src)) for data in datas]
+    return [_copy_within(data, src, dst) for data in datas]
+
+
+@jax.custom_jvp
+def _copy_within(data: Array, src: Array, dst: Array) -> Array:
+    # Without the barriers XLA may fuse a neighbouring write into the copy, and then keeps a second
+    # pool to read from.
+    words = _widest(jax.lax.optimization_barrier(data))
+    words = put_pages(words, dst, take_pages(words, src))
+    return jax.lax.optimization_barrier(words.view(data.dtype))
+
+
+@_copy_within.defjvp
+def _copy_within_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    # Integer views have no derivative.
+    data, src, dst = primals
+    origins = put_pages(jnp.arange(len(data), dtype=src.dtype), dst, src)
+    return _copy_within(*primals), tangents[0][origins]
+
+
+def _widest(data: Array) -> Array:
+    """The pool as 32-bit words, which a GPU moves faster, where that view is known to be free."""
+    is_free = jax.default_backend() == "gpu" and jax.__version_info__ >= (0, 11, 2)
+    fits = data.shape[-1] * data.dtype.itemsize % 4 == 0
+    return data.view(jnp.uint32) if is_free and fits and data.dtype.itemsize < 4 else data
 
 
 def valid_destinations(src: Any, dst: Any, src_pages: int, dst_pages: int) -> Any:
@@ -61,8 +87,8 @@ def put_pages(data: Array, ids: Int[Array, " pairs"], pages: Array) -> Array:
 
 
 def _exact(data: Array) -> Array:
-    # Before JAX 0.11 the CPU moves bfloat16 by way of float32, which changes the bits of a NaN.
-    widens = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    # Before JAX 0.11.2 the CPU moves bfloat16 by way of float32, which changes the bits of a NaN.
+    widens = jax.__version_info__ < (0, 11, 2) and jax.default_backend() == "cpu"
     return data.view(jnp.uint16) if widens and data.dtype == jnp.bfloat16 else data
 
 

@@ -1,21 +1,27 @@
 """Pools in pinned host memory.
 
-XLA cannot gather from host memory or scatter into it, but it can copy a slice. Pages therefore
-cross the link in runs of consecutive ids, a transfer for each run.
+XLA cannot gather from host memory or scatter into it; it can only copy a slice, so in general pages
+cross the link one by one. But CUDA maps pinned memory into the GPU's address space. Outside a
+trace a pool can therefore be viewed as a device array, and one kernel moves all its pages.
 """
 
 import functools
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, UInt32
 
-from pkvjax._checks import is_concrete
+from pkvjax.cache.copy import put_pages, take_pages
 
 Space = jax.memory.Space
+
+# The host waits for the GPU on each trip of a loop, so a trip makes several transfers.
+_TRANSFERS_PER_TRIP = 8
 
 
 def holds(name: str, datas: list[Array]) -> bool:
@@ -26,69 +32,111 @@ def holds(name: str, datas: list[Array]) -> bool:
     return spaces == {Space.Host}
 
 
-def moved(tree: Any, memory_kind: str, *, like: Any) -> Any:
-    """`tree` on the devices of `like`, leaf for leaf, in memory of the given kind."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((tree, like))):
-        return jax.device_put(tree, Space.Device if memory_kind == "device" else Space.Host)
-    return jax.device_put(
-        tree, jax.tree.map(lambda x: x.sharding.with_memory_kind(memory_kind), like)
-    )
+def moved(arrays: Any, memory_kind: str, *, like: Any) -> Any:
+    """`arrays` on the devices of `like`, leaf for leaf, in memory of the given kind."""
+    if _is_traced(arrays, like):
+        return jax.device_put(arrays, Space.Device if memory_kind == "device" else Space.Host)
+    shardings = jax.tree.map(lambda x: x.sharding.with_memory_kind(memory_kind), like)
+    return jax.device_put(arrays, shardings)
 
 
 def take(datas: list[Array], ids: Any) -> list[Array]:
-    """The pages `ids` of host pools, on the device. An id outside the pools gives zeros."""
+    """The pages `ids` of host pools, on the device. An id outside them gives any content."""
+    if _can_map(datas, ids):
+        staged = [_take_words(_mapped(data), ids, data.shape[1:], data.dtype) for data in datas]
+        # JAX does not know that a view reads its pool, and might free the pool meanwhile.
+        return jax.block_until_ready(staged)
     staged = [jnp.zeros((ids.size, *data.shape[1:]), data.dtype) for data in datas]
-    staged = moved(staged, "device", like=datas)
-    for size, count, pages, places in _runs(ids, min(map(len, datas))):
-        staged = _copy_runs(datas, staged, pages, places, count, size)
-    return staged
+    return _copy_slices(datas, moved(staged, "device", like=datas), ids, jnp.arange(ids.size))
 
 
 def put(datas: list[Array], ids: Any, staged: list[Array], *, donate: bool) -> list[Array]:
     """Stores `staged` at `ids` of host pools, skipping ids outside them."""
-    if not donate and not isinstance(datas[0], jax.core.Tracer):
+    if not donate and not _is_traced(datas):
         datas = jax.device_put(datas, may_alias=False)
-    for size, count, pages, places in _runs(ids, min(map(len, datas))):
-        datas = _copy_runs(staged, datas, places, pages, count, size)
-    return datas
+    if not _can_map(datas, ids, staged):
+        return _copy_slices(staged, datas, jnp.arange(ids.size), ids)
+    # Donation leaves no other array, and no pending computation, that could see the memory change.
+    datas = list(_donation(tuple(data.sharding for data in datas))(tuple(datas)))
+    results = []
+    for data, pages in zip(datas, staged, strict=True):
+        view = _mapped(data)
+        results.append(_put_words(view, ids, jax.device_put(pages, view.sharding)))
+    return list(map(_updated, datas, jax.block_until_ready(results)))
 
 
-def _runs(ids: Any, num_pages: int) -> Iterator[tuple[int, Any, Any, Any]]:
-    """Splits the valid ids into runs whose sizes are powers of two.
-
-    For each size, yields it, the number of runs, their first pages and their places in `ids`.
-    The two lists are padded to the length of `ids`, so that new ids never recompile.
-    """
-    valid = (ids >= 0) & (ids < num_pages)
-    if not is_concrete(ids):
-        (places,) = jnp.nonzero(valid, size=ids.size)
-        yield 1, valid.sum(), ids[places], places
-        return
-    continues = valid[:-1] & valid[1:] & (np.diff(ids) == 1)
-    starts = np.flatnonzero(valid & np.append(True, ~continues))
-    lengths = np.flatnonzero(valid & np.append(~continues, True)) + 1 - starts
-    for bit in range(int(lengths.max(initial=0)).bit_length()):
-        size = 1 << bit
-        firsts = (starts + lengths % size)[lengths & size > 0]
-        if firsts.size:
-            padded = np.resize(firsts, ids.size)
-            yield size, firsts.size, ids[padded], padded
+def _is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-@functools.partial(jax.jit, static_argnames="size", donate_argnames="targets")
-def _copy_runs(
-    sources: list[Array], targets: list[Array], src: Array, dst: Array, count: Array, size: int
-) -> list[Array]:
+def _can_map(datas: list[Array], *others: Any) -> bool:
+    # A fresh array is a tracer under jit, even where every argument is a constant.
+    return not _is_traced(datas, others, jax.device_put(0)) and all(
+        [device.platform for device in data.devices()] == ["gpu"]
+        and data.sharding.memory_kind == "pinned_host"
+        and data.nbytes // len(data) % 4 == 0
+        for data in datas
+    )
+
+
+def _mapped(data: Array) -> UInt32[Array, "pages words"]:
+    """A device array over the very memory of a pinned pool."""
+    interface = {
+        "shape": (len(data), data.nbytes // len(data) // 4),
+        "typestr": "<u4",
+        "data": (data.block_until_ready().unsafe_buffer_pointer(), False),
+        "strides": None,
+        "version": 2,
+    }
+    return jnp.asarray(SimpleNamespace(__cuda_array_interface__=interface))
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _take_words(view: Array, ids: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return take_pages(view, ids).view(dtype).reshape(-1, *shape)
+
+
+@functools.partial(jax.jit, donate_argnames="view")
+def _put_words(view: Array, ids: Array, pages: Array) -> Array:
+    return put_pages(view, ids, pages.reshape(len(pages), -1).view(jnp.uint32))
+
+
+@functools.cache
+def _donation(shardings: tuple[jax.sharding.Sharding, ...]) -> Callable[..., Any]:
+    return jax.jit(lambda datas: datas, out_shardings=shardings, donate_argnums=0)
+
+
+def _updated(data: Array, result: Array) -> Array:
+    """The pool after a scatter into its view, which XLA is free to do on a copy."""
+    if result.unsafe_buffer_pointer() == data.unsafe_buffer_pointer():
+        return data
+    warnings.warn(
+        "This JAX does not update pinned memory in place, so the whole pool is transferred.",
+        stacklevel=2,
+    )
+    return jax.device_put(result.view(data.dtype).reshape(data.shape), data.sharding)
+
+
+@functools.partial(jax.jit, donate_argnames="targets")
+def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Array) -> list[Array]:
+    """Copies page by page between memory spaces, skipping pairs outside the pools."""
+    valid = (src >= 0) & (src < len(sources[0])) & (dst >= 0) & (dst < len(targets[0]))
+    pairs_per_trip = math.ceil(_TRANSFERS_PER_TRIP / len(sources))
+    # The last trip is filled up by repeating a pair, which does no harm.
+    (pairs,) = jnp.nonzero(valid, size=src.size + pairs_per_trip, fill_value=jnp.argmax(valid))
+    src, dst = src[pairs], dst[pairs]
+
     def copy(source: Array, target: Array, i: Array) -> Array:
-        run = jax.lax.dynamic_slice_in_dim(source, src[i], size, allow_negative_indices=False)
-        run = jax.device_put(run, jax.typeof(target).memory_space)
+        page = jax.lax.dynamic_slice_in_dim(source, src[i], 1, allow_negative_indices=False)
+        page = jax.device_put(page, jax.typeof(target).memory_space)
         return jax.lax.dynamic_update_slice_in_dim(
-            target, run, dst[i], axis=0, allow_negative_indices=False
+            target, page, dst[i], axis=0, allow_negative_indices=False
         )
 
-    return jax.lax.fori_loop(
-        0,
-        count,
-        lambda i, targets: jax.tree.map(lambda *pair: copy(*pair, i), sources, targets),
-        targets,
-    )
+    def trip(number: Array, targets: list[Array]) -> list[Array]:
+        for offset in range(pairs_per_trip):
+            i = number * pairs_per_trip + offset
+            targets = [copy(*pools, i) for pools in zip(sources, targets, strict=True)]
+        return targets
+
+    return jax.lax.fori_loop(0, -(-valid.sum() // pairs_per_trip), trip, targets)

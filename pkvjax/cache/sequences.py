@@ -19,7 +19,7 @@ from pkvjax.cache.batch import Batch, static_sizes
 from pkvjax.cache.copy import copy_blocks
 from pkvjax.cache.hashing import Salt
 from pkvjax.cache.pages import KVPages
-from pkvjax.cache.swap import SwappedRow, restore_row, save_row
+from pkvjax.cache.swapped_row import SwappedRow, restore_row, save_row
 from pkvjax.cache.table import Failure, PageTable
 from pkvjax.cache.write import write_kv
 

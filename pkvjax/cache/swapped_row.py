@@ -1,0 +1,112 @@
+"""Swapping a row of a cache out to pinned host memory, and back in."""
+
+import dataclasses
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pkvjax._checks import is_concrete
+from pkvjax.cache import host
+from pkvjax.cache.copy import put_pages, take_pages, with_datas
+from pkvjax.cache.pages import KVPages
+from pkvjax.cache.swap import check_alike
+from pkvjax.cache.table import (
+    Failure,
+    PageTable,
+    Reason,
+    failure_if,
+    grow,
+    pages_for,
+    raise_failure,
+)
+
+Layers = tuple[KVPages, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SwappedRow:
+    """A row of a `KVCache` in pinned host memory, made by `swap_out`. An immutable pytree."""
+
+    length: Int[Array, ""]
+    # The pages of all layers end to end, so that they cross the link in one transfer.
+    _data: Float[Array, "layers*pages 2 kv_heads page_size head_dim"]
+    _scales: tuple[tuple[Array | None, Array | None], ...]
+    _written: Int[Array, ""]
+    _epoch: Int[Array, ""]
+
+    def __repr__(self) -> str:
+        return f"SwappedRow(length={self.length})"
+
+
+def save_row(layers: Layers, table: PageTable, row: int | Array) -> SwappedRow:
+    """Copies a row to the host. Under `jit` its length is unknown, so a whole table row goes."""
+    count = table.block_tables.shape[1]
+    if is_concrete(table.lengths, row):
+        length = int(np.asarray(table.lengths)[row])
+        count = min(count, _rounded(pages_for(length, table.page_size)))
+    saved = _gather(layers, table, row, count)
+    return replace(saved, _data=host.moved(saved._data, "pinned_host", like=saved._data))
+
+
+def _rounded(count: int) -> int:
+    """`count` rounded up to 4 pages or a quarter of itself, so that few sizes are compiled."""
+    step = 1 << max(count.bit_length() - 3, 2)
+    return max(-(-count // step), 1) * step
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _gather(layers: Layers, table: PageTable, row: Array, count: int) -> SwappedRow:
+    chosen = jnp.arange(table.lengths.size) == row
+    length, written = (jnp.where(chosen, n, 0).max() for n in (table.lengths, table.written))
+    ids = table.block_tables[row, :count]
+    datas = [take_pages(pool.data, ids) for pool in layers]
+    # Concatenated as integers, whose bits no back end touches.
+    bits = jnp.concatenate([data.view(f"uint{8 * data.dtype.itemsize}") for data in datas])
+    # Copies outlive a donation of the cache.
+    scales = jax.tree.map(jnp.copy, tuple((pool.k_scale, pool.v_scale) for pool in layers))
+    return SwappedRow(length, bits.view(layers[0].dtype), scales, written, jnp.copy(table.epoch))
+
+
+def restore_row(
+    layers: Layers, table: PageTable, saved: SwappedRow, row: int | Array, *, donate: bool
+) -> tuple[Layers, PageTable]:
+    """Gives an empty row fresh pages and fills them from `saved`."""
+    # The transfer starts first, and the checks overlap it.
+    data = host.moved(saved._data, "device", like=layers[0].data)
+    check_alike([KVPages.tree_unflatten(None, (data, *pair)) for pair in saved._scales], layers)
+    count = min(len(data) // len(layers), table.block_tables.shape[1])
+    table, dst, failure = _reserve(table, saved.length, saved._written, saved._epoch, row, count)
+    raise_failure(failure)
+    datas = (_scatter_in_place if donate else _scatter)([pool.data for pool in layers], data, dst)
+    return with_datas(layers, datas), table
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _reserve(
+    table: PageTable, length: Array, written: Array, epoch: Array, row: Array, count: int
+) -> tuple[PageTable, Array, Failure]:
+    chosen = jnp.arange(table.lengths.size) == row
+    held = jnp.where(chosen, table.lengths, 0).max()
+    occupied = failure_if(held > 0, Reason.ROW_IN_USE, row, held)
+    table, failure = grow(table, jnp.where(chosen, length, 0), occupied)
+    chosen &= failure[0] == 0
+    written = jnp.where(chosen & (epoch == table.epoch), written, table.written)
+    dst = jnp.where(chosen.any(), table.block_tables[row, :count], -1)
+    return replace(table, written=written), dst, failure
+
+
+@jax.jit
+def _scatter(datas: list[Array], saved: Array, dst: Array) -> list[Array]:
+    pages = len(saved) // len(datas)
+    return [
+        put_pages(data, dst, take_pages(saved, layer * pages + jnp.arange(dst.size)))
+        for layer, data in enumerate(datas)
+    ]
+
+
+_scatter_in_place = jax.jit(_scatter, donate_argnums=0)

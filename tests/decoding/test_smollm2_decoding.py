@@ -1,0 +1,50 @@
+"""SmolLM2 in float32 against transformers. tests/data/make_smollm2_decoding.py makes the data."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pkvjax import CausalLM, beam_search, generate
+from tests.decoding.toy import padded, unpadded
+
+pytestmark = pytest.mark.hub
+
+DATA = json.loads((Path(__file__).parents[1] / "data" / "smollm2_decoding.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def model(smollm2):
+    return CausalLM.from_pretrained(smollm2, dtype=jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("groups", "max_batch_tokens"),
+    [([[0], [1], [2]], 2048), ([[0, 1, 2]], 2048), ([[0, 1, 2]], 10)],
+    ids=["alone", "merged", "chunked"],
+)
+def test_greedy_tokens_equal_transformers(model, groups, max_batch_tokens):
+    for rows in groups:
+        want = [DATA["greedy"][row] for row in rows]
+        out = generate(
+            model,
+            *padded([DATA["prompts"][row] for row in rows], width=16),
+            max_new_tokens=len(want[0]["tokens"]),
+            max_batch_tokens=max_batch_tokens,
+        )
+        assert out.tokens.tolist() == [row["tokens"] for row in want]
+        np.testing.assert_allclose(out.logprobs, [row["logprobs"] for row in want], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "case", DATA["beam_search"], ids=lambda case: f"{case['eos_ids']}-{case['length_penalty']}"
+)
+def test_beams_and_scores_equal_transformers(model, case):
+    options = {name: value for name, value in case.items() if name != "rows"}
+    out = beam_search(model, *padded(DATA["prompts"], width=16), **options)
+    for want, tokens, lengths, scores in zip(case["rows"], *jax.device_get(out[:3]), strict=True):
+        assert unpadded(tokens, lengths) == want["tokens"]
+        np.testing.assert_allclose(scores, want["scores"], rtol=1e-4, atol=2e-5)

@@ -1,0 +1,70 @@
+"""A one-layer model that is no Flax module, and the same model in dense NumPy."""
+
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pkvjax import KVCache, paged_attention
+
+VOCAB, DIM = 12, 8
+SPEC = SimpleNamespace(num_layers=1, num_kv_heads=1, head_dim=DIM)
+PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6, 5], [2, 7], [1, 0, 0, 11, 8]]
+NEW = 8
+
+
+class Toy(NamedTuple):
+    by_token: jax.Array
+    by_position: jax.Array
+    head: jax.Array
+
+    spec = SPEC
+    dtype = jnp.float32
+    vocab_size = VOCAB
+
+    def __call__(self, tokens, cache, batch):
+        q, k, v = jnp.unstack(self.by_token[tokens] + self.by_position[batch.positions], axis=1)
+        cache = cache.write(0, k[:, None], v[:, None], batch)
+        out = paged_attention(q[:, None], cache.layers[0], batch, implementation="xla")[:, 0]
+        last = out[jnp.cumsum(batch.q_lens) - 1]
+        # An idle row's logits mean nothing, and nobody may use them.
+        logits = jnp.dot(last, self.head, precision="highest")
+        return jnp.where(batch.q_lens[:, None] > 0, logits, jnp.nan), cache
+
+    def logprobs(self, tokens):
+        x = self.by_token.astype(float)[list(tokens)] + self.by_position[: len(tokens)]
+        weights = np.exp(x[:, 1] @ x[-1, 0] / np.sqrt(DIM))
+        logits = weights @ x[:, 2] / weights.sum() @ self.head
+        return logits - np.logaddexp.reduce(logits)
+
+    def greedy(self, prompt, eos_ids=(), count=NEW):
+        tokens = []
+        while len(tokens) < count and not set(tokens) & set(eos_ids):
+            tokens.append(int(self.logprobs(prompt + tokens).argmax()))
+        return tokens
+
+
+def toy(seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = (VOCAB, 3, DIM), (64, 3, DIM), (DIM, VOCAB)
+    by_token, by_position, head = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    return Toy(by_token, by_position, head / 2)
+
+
+def toy_cache(max_seqs, num_pages=40):
+    sizes = {"num_pages": num_pages, "max_seqs": max_seqs, "max_seq_len": 40, "page_size": 4}
+    return KVCache.create(SPEC, dtype=jnp.float32, **sizes)
+
+
+def padded(prompts, width=9, fill=-7):
+    rows = [[*prompt, *[fill] * (width - len(prompt))] for prompt in prompts]
+    return np.array(rows, np.int32), np.array([len(prompt) for prompt in prompts], np.int32)
+
+
+def unpadded(tokens, lengths):
+    """The rows as lists, once it is seen that only zeros follow them."""
+    rows = list(zip(tokens.tolist(), lengths.tolist(), strict=True))
+    assert not any(any(row[length:]) for row, length in rows)
+    return [row[:length] for row, length in rows]
