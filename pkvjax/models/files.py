@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
+from huggingface_hub.utils.tqdm import tqdm
 
 Location = str | os.PathLike[str]
 
@@ -20,6 +21,13 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+
+
+class _Progress(tqdm):
+    """The hub's progress bar, which would otherwise hide where there is no terminal."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": False, "leave": False})
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -111,9 +119,9 @@ def _download_if_present(name: str, filename: str, commit: str) -> None:
 
 
 def _download(name: str, filename: str, commit: str | None = None) -> Path:
-    """Fetch one file, with the hub's progress bar, or take it from the hub's cache."""
+    """Fetch one file, with a progress bar, or take it from the hub's cache."""
     try:
-        return Path(hf_hub_download(name, filename, revision=commit))
+        return Path(hf_hub_download(name, filename, revision=commit, tqdm_class=_Progress))
     except errors.HFValidationError as error:
         raise FileNotFoundError(
             f"{name!r} is neither an existing folder nor a hub name such as 'owner/model'"
