@@ -148,7 +148,7 @@ def lay_out(shape, q, dense, q_lens, scales, *, poison=np.nan, seed=0, **options
 
 
 def random_case(shape, seed, **options):
-    """Draws idle, decode and prefill rows, with lengths that favour the edges of pages and tiles."""
+    """Draws idle, decode and prefill rows, favouring lengths at the edges of pages and tiles."""
     rng = np.random.default_rng(seed)
 
     def length(limit):
