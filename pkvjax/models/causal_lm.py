@@ -114,7 +114,7 @@ class CausalLM(nnx.Module):
         tokens = int_array("tokens", tokens, "tokens")
         if len(tokens) != batch.num_tokens:
             raise ValueError(
-                f"tokens has length {len(tokens)}, but the batch has num_tokens {batch.num_tokens}. "
+                f"tokens has length {len(tokens)}, but batch.num_tokens is {batch.num_tokens}. "
                 "Pack the new tokens of all rows end to end, or pass num_tokens to cache.extend."
             )
         if is_concrete(tokens, batch.q_lens):

@@ -82,7 +82,7 @@ class Checkpoint:
         }
         if report := [f"{kind}: {_first_few(names)}" for kind, names in problems.items() if names]:
             raise ValueError(
-                f"the weights in {self._folder} disagree with its config.json; {'; '.join(report)}. "
+                f"the weights in {self._folder} do not fit its config.json; {'; '.join(report)}. "
                 "Check its head_dim, head and layer counts, sizes and tie_word_embeddings"
             )
 

@@ -88,7 +88,7 @@ def test_bad_tokens_and_lengths_are_refused(model):
     cache, batch = new_cache(model).extend([1, 1])
     with pytest.raises(ValueError, match="holds 96"):
         model([1, 96], cache, batch)
-    with pytest.raises(ValueError, match=r"length 3.*num_tokens 2"):
+    with pytest.raises(ValueError, match=r"length 3.*num_tokens is 2"):
         model([1, 2, 3], cache, batch)
     with pytest.raises(ValueError, match="lengths holds 3"):
         model.score([[1, 2]], [3])

@@ -12,6 +12,7 @@ SIZES = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8}
 GQA = SIZES | {"num_key_value_heads": 2}
 GPT = {"n_layer": 4, "n_embd": 512, "n_head": 8}
 MPT = {"n_layers": 4, "d_model": 512, "n_heads": 8}
+GROUPED = {"attn_type": "grouped_query_attention", "kv_n_heads": 2}
 GLM = {"num_layers": 4, "num_attention_heads": 8, "kv_channels": 32, "multi_query_group_num": 2}
 WINDOW = GQA | {"sliding_window": 16}
 LLAMA = GQA | {"model_type": "llama"}
@@ -36,7 +37,7 @@ LLAMA = GQA | {"model_type": "llama"}
         ("falcon", SIZES | {"new_decoder_architecture": True, "num_kv_heads": 4}, 4, 64),
         ("RefinedWeb", GPT | {"n_head_kv": 2}, 2, 64),
         ("mpt", MPT | {"attn_config": {"attn_type": "multiquery_attention"}}, 1, 64),
-        ("mpt", MPT | {"attn_config": {"attn_type": "grouped_query_attention", "kv_n_heads": 2}}, 2, 64),
+        ("mpt", MPT | {"attn_config": GROUPED}, 2, 64),
         ("dbrx", MPT | {"attn_config": {"kv_n_heads": 4}}, 4, 64),
         ("chatglm", GLM | {"multi_query_attention": True}, 2, 32),
         ("chatglm", GLM | {"multi_query_attention": False}, 8, 32),
