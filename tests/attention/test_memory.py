@@ -61,17 +61,11 @@ def test_a_long_prefill_and_its_gradient_hold_no_score_matrix(attend):
     assert memory.temp_size_in_bytes < size_of(pages.data) / 2
 
 
-@pytest.mark.parametrize(
-    ("elements", "backends"),
-    [
-        pytest.param(2**22, ["xla"], id="2^22"),
-        pytest.param(2**32, ["xla", "hopper", "portable"], id="2^32", marks=pytest.mark.gpu),
-    ],
-)
-def test_writes_and_attention_far_into_a_large_pool(attending, elements, backends):
+@pytest.mark.gpu
+def test_a_pool_of_more_than_2_to_the_32_elements(attending):
     """One test for all back ends, so that parallel workers do not each allocate such a pool."""
     page_shape = (2, DECODE.kv_heads, DECODE.page_size, DECODE.head_dim)
-    boundary = elements // int(np.prod(page_shape))
+    boundary = 2**32 // int(np.prod(page_shape))
     write = jax.jit(write_kv, donate_argnums=0)
     count_written = jax.jit(lambda data: (~jnp.isnan(data)).sum(axis=(1, 2, 3, 4)))
     for shape in (DECODE, RAGGED):
@@ -91,6 +85,6 @@ def test_writes_and_attention_far_into_a_large_pool(attending, elements, backend
         starts = shape.page_size * np.arange(case.tables.shape[1])
         expected[case.tables] = np.clip(case.kv_lens[:, None] - starts, 0, shape.page_size)
         np.testing.assert_array_equal(count_written(pages.data), expected * 2 * k[0].size)
-        for backend in backends:
+        for backend in ("xla", "hopper", "portable"):
             with attending(backend) as attend:
                 case.check(*attend(case.q, pages, case.batch, return_lse=True))

@@ -27,7 +27,9 @@ def random_shape_and_options(seed):
     return shape, {name: value for name, value in options.items() if rng.random() < 0.4}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(5, 8))]
+)
 def test_random_shapes_and_options(attend, seed):
     shape, options = random_shape_and_options(seed)
     for draw in range(4):
