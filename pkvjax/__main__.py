@@ -1,0 +1,7 @@
+"""`python -m pkvjax`."""
+
+import sys
+
+from pkvjax.cli import main
+
+sys.exit(main())

@@ -1,0 +1,43 @@
+"""What `LLM` takes from a checkpoint: the model, its tokenizer and end tokens."""
+
+import os
+
+from jax.typing import DTypeLike
+
+from pkvjax.models.causal_lm import CausalLM
+from pkvjax.models.config import end_tokens
+from pkvjax.models.files import Location, locate_checkpoint
+from pkvjax.models.tokenizer import Tokenizer
+from pkvjax.models.weights import weight_dtype
+
+
+def load_model(source: Location | CausalLM, dtype: DTypeLike | None) -> CausalLM:
+    if isinstance(source, str | os.PathLike):
+        return CausalLM.from_pretrained(source, dtype=dtype)
+    if not isinstance(source, CausalLM):
+        raise TypeError(
+            "name_or_folder must be a hub name, a folder or a CausalLM, "
+            f"got {type(source).__name__}."
+        )
+    if dtype is not None and weight_dtype(dtype) != source.dtype:
+        raise ValueError(
+            f"dtype is {weight_dtype(dtype)}, but the model is already loaded in {source.dtype}. "
+            "Leave dtype out, or load the model with it."
+        )
+    return source
+
+
+def load_text(
+    source: Location | CausalLM, tokenizer: Location | None
+) -> tuple[Tokenizer | None, frozenset[int]]:
+    """The tokenizer, if there is one, and the end tokens of the model's folder or else of its."""
+    own = None if isinstance(source, CausalLM) else locate_checkpoint(source)
+    if tokenizer is None:
+        found = Tokenizer(own) if own and (own / "tokenizer.json").is_file() else None
+        return found, frozenset(end_tokens(own) if own else ())
+    if not isinstance(tokenizer, str | os.PathLike):
+        raise TypeError(
+            f"tokenizer must be a hub name or a folder, got {type(tokenizer).__name__}."
+        )
+    folder = locate_checkpoint(tokenizer)
+    return Tokenizer(folder), frozenset(end_tokens(own or folder))
