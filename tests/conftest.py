@@ -1,21 +1,27 @@
 """Settings, markers and fixtures for the whole suite."""
 
+import ctypes
 import importlib.util
 import os
 
 # Several pytest workers share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The threads of NumPy's BLAS spin, which makes small products ten times slower on a busy machine.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if importlib.util.find_spec("jax_plugins") is None:
     # Compiling takes most of the suite's time. The flag would reach a GPU's compiler too.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 " + os.getenv("XLA_FLAGS", "")
 
 import jax
+import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# OpenBLAS's threads spin, which makes the oracle ten times slower on a busy machine. It is too late
+# for OPENBLAS_NUM_THREADS, because pytest's plugins have already imported NumPy.
+_numpy_library = ctypes.CDLL(np._core._multiarray_umath.__file__)
+if hasattr(_numpy_library, "scipy_openblas_set_num_threads64_"):
+    _numpy_library.scipy_openblas_set_num_threads64_(1)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
