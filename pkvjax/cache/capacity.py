@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Int
 
-from pkvjax._checks import INT32_MAX
+from pkvjax._checks import INT32_MAX, is_concrete
 from pkvjax.cache.table import PageTable, pages_for
 
 MAX_SEQ_LEN = 2**28
@@ -38,8 +38,11 @@ def page_bytes(
 
 
 def check_memory(num_pages: int, page_bytes: int, fix: str) -> None:
-    """Refuses a cache that the default device cannot hold."""
-    (device,) = jax.device_put(0).devices()
+    """Refuses a cache that the default device cannot hold. A trace allocates nothing."""
+    probe = jax.device_put(0)
+    if not is_concrete(probe):
+        return
+    (device,) = probe.devices()
     available = free_bytes(device)
     if available is not None and num_pages * page_bytes > available:
         raise MemoryError(

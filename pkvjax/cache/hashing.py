@@ -72,7 +72,7 @@ def _compress(chain: Array, block: Array, size: Array, is_last: Array) -> Array:
     flags = jnp.array([size, 0, jnp.where(is_last, ~np.uint32(0), 0), 0], jnp.uint32)
     fixed = [jnp.broadcast_to(row[:, None], chain[:4].shape) for row in (_IV[:4], _IV[4:] ^ flags)]
     orders = np.column_stack([_SCHEDULE.reshape(-1, 8), np.resize([1, -1], 2 * len(_SCHEDULE))])
-    (a, b, c, d), _ = jax.lax.scan(half_round, [chain[:4], chain[4:], *fixed], orders)
+    (a, b, c, d), _ = jax.lax.scan(half_round, [chain[:4], chain[4:], *fixed], jnp.asarray(orders))
     return chain ^ jnp.concatenate([a ^ c, b ^ d])
 
 
@@ -83,9 +83,9 @@ def blake2s(
     size, n = 4 * words.shape[0], words.shape[1]
     blocks = jnp.pad(words, ((0, -words.shape[0] % _BLOCK_WORDS), (0, 0)))
     blocks = blocks.reshape(-1, _BLOCK_WORDS, n)
-    sizes = np.minimum(4 * _BLOCK_WORDS * np.arange(1, len(blocks) + 1), size).astype(np.uint32)
+    sizes = jnp.minimum(4 * _BLOCK_WORDS * jnp.arange(1, len(blocks) + 1, dtype=jnp.uint32), size)
     header = jnp.array([0x01010000 | 4 * KEY_WORDS, 0, 0, jnp.uint32(depth) << 16], jnp.uint32)
-    chain = _IV[:, None] ^ jnp.concatenate([jnp.broadcast_to(header[:, None], (4, n)), salt])
+    chain = jnp.concatenate([jnp.broadcast_to(header[:, None], (4, n)), salt]) ^ _IV[:, None]
     chain, _ = jax.lax.scan(
         lambda chain, step: (_compress(chain, *step), None), chain, (blocks, sizes, sizes == size)
     )

@@ -74,10 +74,8 @@ class KVCache:
             "page_size": positive_int("page_size", page_size),
         }
         capacity.check_limits(**sizes)
-        table = PageTable.create(**sizes)
-        if is_concrete(table):
-            size = capacity.page_bytes(num_layers, num_kv_heads, head_dim, dtype, table.page_size)
-            capacity.check_memory(table.num_pages, size, "Lower num_pages or use a narrower dtype.")
+        size = capacity.page_bytes(num_layers, num_kv_heads, head_dim, dtype, sizes["page_size"])
+        capacity.check_memory(sizes["num_pages"], size, "Lower num_pages or use a narrower dtype.")
         k_scales = arguments.layer_scales("k_scale", k_scale, num_layers, num_kv_heads)
         v_scales = arguments.layer_scales("v_scale", v_scale, num_layers, num_kv_heads)
         layers = tuple(
@@ -92,7 +90,7 @@ class KVCache:
             )
             for k, v in zip(k_scales, v_scales, strict=True)
         )
-        return cls(layers, table)
+        return cls(layers, PageTable.create(**sizes))
 
     @property
     def lengths(self) -> Int[Array, " rows"]:

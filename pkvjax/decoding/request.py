@@ -77,7 +77,7 @@ class Request:
         )
         if request.spec is None:
             _check_cache(cache, len(request.prompts), copies)
-        elif is_concrete(request):
+        else:
             page_bytes = capacity.page_bytes(*request.spec, _PAGE_SIZE)
             capacity.check_memory(
                 request._num_pages, page_bytes, "Pass fewer prompts or lower max_new_tokens."

@@ -114,6 +114,8 @@ def sample(
             )
     if is_greedy(sampling):
         chosen = jnp.argmax(scores, axis=1)
+    elif keys is None:
+        raise ValueError("Sampling at a temperature above 0 needs a random key for each row.")
     else:
         chosen = _draw(scores, sampling, jax.vmap(jax.random.fold_in)(keys, lengths))
     return chosen.astype(jnp.int32), _pick(logits, chosen) - jax.nn.logsumexp(logits, axis=1)

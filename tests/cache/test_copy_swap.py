@@ -177,7 +177,7 @@ def test_a_failed_swap_in_loses_nothing():
     cache, saved = append(new_cache(), A, B).swap_out(0)
     with pytest.raises(ValueError, match="row 1 must be empty"):
         cache.swap_in(saved, 1, donate=True)
-    with pytest.raises(ValueError, match="page_size 4.*page_size 8"):
+    with pytest.raises(ValueError, match=r"page_size 4.*page_size 8"):
         new_cache(page_size=8).swap_in(saved, 0)
     full = append(cache, [1] * 22)
     with pytest.raises(OutOfPagesError, match="3 needed and 2 free"):

@@ -170,8 +170,13 @@ def test_repr_counts_pages(cache):
 
 def test_a_cache_too_large_for_the_device_says_what_it_needs():
     spec = type(SPEC)(num_layers=32, num_kv_heads=8, head_dim=128)
+
+    def create():
+        return KVCache.create(spec, num_pages=2**23, max_seqs=1, max_seq_len=16)
+
     with pytest.raises(MemoryError, match=r"needs 16 TiB .* available"):
-        KVCache.create(spec, num_pages=2**23, max_seqs=1, max_seq_len=16)
+        create()
+    assert jax.eval_shape(create).num_pages == 2**23
 
 
 @pytest.mark.parametrize(

@@ -132,13 +132,13 @@ def test_one_compilation_with_no_callback_and_no_copy_of_the_cache(decode):
             return super().__call__(tokens, cache, batch)
 
     def arguments(seed, prompts):
-        return Counted(*toy(seed)), *padded(prompts), seed, toy_cache(6, num_pages=2**15)
+        return Counted(*toy(seed)), *padded(prompts), seed, toy_cache(6, num_pages=2**19)
 
     lowered = jax.jit(decode, donate_argnums=4).lower(*arguments(0, PROMPTS))
     assert traces == [(14, 9), (6, 1)]
     assert "callback" not in lowered.as_text()
     compiled = lowered.compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**15 * 256 // 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**19 * 256 // 2
     # A traced prompt of length 0 is an idle row.
     out = compiled(*arguments(1, [[1], [], [2] * 9]))
     out.cache.check()

@@ -1,5 +1,6 @@
 """SmolLM2 in float32 against transformers. tests/data/make_smollm2_decoding.py makes the data."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -21,22 +22,24 @@ def model(smollm2):
     return CausalLM.from_pretrained(smollm2, dtype=jnp.float32)
 
 
-@pytest.mark.parametrize(
-    ("groups", "max_batch_tokens"),
-    [([[0], [1], [2]], 2048), ([[0, 1, 2]], 2048), ([[0, 1, 2]], 10)],
-    ids=["alone", "merged", "chunked"],
+greedy = jax.jit(
+    functools.partial(generate, max_new_tokens=len(DATA["greedy"][0]["tokens"])),
+    static_argnames="max_batch_tokens",
 )
-def test_greedy_tokens_equal_transformers(model, groups, max_batch_tokens):
-    for rows in groups:
-        want = [DATA["greedy"][row] for row in rows]
-        out = generate(
-            model,
-            *padded([DATA["prompts"][row] for row in rows], width=16),
-            max_new_tokens=len(want[0]["tokens"]),
-            max_batch_tokens=max_batch_tokens,
-        )
-        assert out.tokens.tolist() == [row["tokens"] for row in want]
-        np.testing.assert_allclose(out.logprobs, [row["logprobs"] for row in want], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "max_batch_tokens"),
+    [([0], 2048), ([1], 2048), ([2], 2048), ([0, 1, 2], 2048), ([0, 1, 2], 10)],
+    ids=["first alone", "second alone", "third alone", "merged", "chunked"],
+)
+def test_greedy_tokens_equal_transformers(model, rows, max_batch_tokens):
+    # The other rows are idle rather than absent, which saves a compilation.
+    prompts = [prompt if row in rows else [] for row, prompt in enumerate(DATA["prompts"])]
+    out = greedy(model, *padded(prompts, width=16), max_batch_tokens=max_batch_tokens)
+    for row in rows:
+        assert out.tokens[row].tolist() == DATA["greedy"][row]["tokens"]
+        np.testing.assert_allclose(out.logprobs[row], DATA["greedy"][row]["logprobs"], atol=1e-3)
 
 
 @pytest.mark.parametrize(
