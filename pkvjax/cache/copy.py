@@ -73,7 +73,7 @@ def valid_destinations(src: Any, dst: Any, src_pages: int, dst_pages: int) -> An
 
 def take_pages(data: Array, ids: Int[Array, " pairs"]) -> Array:
     """The pages `ids` of a pool. An id outside it gives some page that is inside."""
-    return _exact(data).at[ids].get(mode="clip", wrap_negative_indices=False).view(data.dtype)
+    return exact_view(data).at[ids].get(mode="clip", wrap_negative_indices=False).view(data.dtype)
 
 
 def put_pages(data: Array, ids: Int[Array, " pairs"], pages: Array) -> Array:
@@ -81,12 +81,15 @@ def put_pages(data: Array, ids: Int[Array, " pairs"], pages: Array) -> Array:
     # Unless XLA is told that the ids are distinct, it stores every element with an atomic. The
     # padding is made distinct too, to keep that promise.
     ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
-    slots = _exact(data).at[ids]
-    stored = slots.set(_exact(pages), mode="drop", unique_indices=True, wrap_negative_indices=False)
+    slots = exact_view(data).at[ids]
+    stored = slots.set(
+        exact_view(pages), mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
     return stored.view(data.dtype)
 
 
-def _exact(data: Array) -> Array:
+def exact_view(data: Array) -> Array:
+    """`data` in a dtype whose bits survive being moved."""
     # Before JAX 0.11.2 the CPU moves bfloat16 by way of float32, which changes the bits of a NaN.
     widens = jax.__version_info__ < (0, 11, 2) and jax.default_backend() == "cpu"
     return data.view(jnp.uint16) if widens and data.dtype == jnp.bfloat16 else data

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
-from pkvjax.cache.copy import put_pages, take_pages
+from pkvjax.cache.copy import exact_view, put_pages, take_pages
 
 Space = jax.memory.Space
 
@@ -125,6 +125,8 @@ def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Ar
     # The last trip is filled up by repeating a pair, which does no harm.
     (pairs,) = jnp.nonzero(valid, size=src.size + pairs_per_trip, fill_value=jnp.argmax(valid))
     src, dst = src[pairs], dst[pairs]
+    dtypes = [target.dtype for target in targets]
+    sources, targets = jax.tree.map(exact_view, (sources, targets))
 
     def copy(source: Array, target: Array, i: Array) -> Array:
         page = jax.lax.dynamic_slice_in_dim(source, src[i], 1, allow_negative_indices=False)
@@ -139,4 +141,5 @@ def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Ar
             targets = [copy(*pools, i) for pools in zip(sources, targets, strict=True)]
         return targets
 
-    return jax.lax.fori_loop(0, -(-valid.sum() // pairs_per_trip), trip, targets)
+    targets = jax.lax.fori_loop(0, -(-valid.sum() // pairs_per_trip), trip, targets)
+    return [target.view(dtype) for target, dtype in zip(targets, dtypes, strict=True)]
