@@ -62,9 +62,10 @@ class Runner:
         """Starts a call. Prefixes are dropped if the weights have changed, in place or not."""
         self.end()
         leaves = self.leaves_of(model)
-        if not all(ref() is leaf for ref, leaf in zip(self._cached_with, leaves, strict=False)):
+        if [id(ref()) for ref in self._cached_with] != list(map(id, leaves)):
             self.clear_prefixes()
-        self._cached_with = [weakref.ref(jax.numpy.asarray(leaf)) for leaf in leaves]
+        # A NumPy array can change unseen, so it always counts as new.
+        self._cached_with = [weakref.ref(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
         self._weights = jax.device_put(leaves, self._shardings)
         self._sampling, self._progress = jax.device_put(sampling), progress
         self._sampling_kind = jax.tree.structure(sampling)

@@ -1,0 +1,229 @@
+"""However a request is scheduled, its result is the same."""
+
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pkvjax import CausalLM, Sampling, generate
+from pkvjax.cache.sequences import usage
+from pkvjax.engine.runner import Runner
+from pkvjax.engine.sizes import Buckets
+from tests.engine.tiny_llm import (
+    CONFIG,
+    check_idle,
+    check_logprobs,
+    engine,
+    random_prompts,
+    scored,
+    tokens_of,
+)
+
+PROMPTS = random_prompts([13, 1, 40, 4, 8, 17, 5, 33])
+NEW = 48
+WARM = Sampling(0.9)
+
+
+@pytest.fixture(scope="module")
+def greedy(model):
+    """What the jitted `generate` makes of PROMPTS."""
+    padded = [prompt + [0] * (40 - len(prompt)) for prompt in PROMPTS]
+    return generate(model, padded, list(map(len, PROMPTS)), max_new_tokens=NEW).tokens.tolist()
+
+
+def run(llm, prompts, new=NEW, **options):
+    results = llm.generate(prompts, max_new_tokens=new, eos_ids=(), **options)
+    check_idle(llm)
+    return results
+
+
+def test_alone_and_then_from_a_cached_prefix(llm, greedy):
+    for prompt, want in zip(PROMPTS, greedy, strict=True):
+        (first,), (second,) = run(llm, [prompt]), run(llm, [prompt])
+        assert first.tokens == second.tokens == want
+        assert (first.num_cached_tokens, second.num_cached_tokens) == (
+            0,
+            (len(prompt) - 1) // 4 * 4,
+        )
+        assert llm.stats.computed_tokens == len(prompt) - second.num_cached_tokens + NEW - 1
+
+
+def test_in_a_crowd(llm, greedy):
+    limits = [9, 3, 1, 12, 7, 2, 10, 5]
+    results = run(llm, PROMPTS, limits)
+    assert tokens_of(results) == [want[:n] for want, n in zip(greedy, limits, strict=True)]
+    assert llm.stats.preemptions == 0
+    assert llm.stats.steps < sum(limits) / 2
+    assert llm.stats.computed_tokens == sum(map(len, PROMPTS)) + sum(limits) - len(limits)
+
+
+def test_a_token_at_a_time(model, greedy):
+    llm = engine(model, max_batch_tokens=1, prefix_caching=False)
+    assert tokens_of(run(llm, PROMPTS[:2])) == greedy[:2]
+    assert llm.stats.steps == llm.stats.computed_tokens
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_under_preemption(model, greedy, prefix_caching):
+    llm = engine(model, prefix_caching=prefix_caching)
+    results = run(llm, PROMPTS)
+    assert llm.stats.preemptions > 0
+    assert tokens_of(results) == greedy
+    assert [result.num_cached_tokens for result in results] == [0] * len(PROMPTS)
+
+
+def test_a_sample_does_not_depend_on_its_neighbours(llm, model):
+    crowd = run(llm, PROMPTS, sampling=WARM, n=2, seed=7)
+    assert llm.stats.preemptions > 0
+    check_logprobs(model, crowd)
+    assert len({tuple(result.tokens) for result in crowd}) == len(crowd)
+    for i in (2, 5):
+        alone = run(llm, [PROMPTS[i]], sampling=WARM, n=2, seed=7)
+        assert tokens_of(alone) == tokens_of(crowd[2 * i : 2 * i + 2])
+    assert run(llm, [PROMPTS[5]], sampling=WARM, seed=8)[0].tokens != alone[0].tokens
+
+
+def test_repeats_of_a_prompt_are_further_samples(llm):
+    repeated = run(llm, [PROMPTS[0]] * 6, 8, sampling=WARM)
+    assert tokens_of(repeated) == tokens_of(run(llm, [PROMPTS[0]], 8, sampling=WARM, n=6))
+
+
+def test_samples_follow_the_models_distribution(llm):
+    results = run(llm, [[5]], 1, sampling=Sampling(0.5), n=1200)
+    logprobs = {result.tokens[0]: result.logprobs[0] for result in results}
+    drawn = [result.tokens[0] for result in results]
+    best = sorted(logprobs, key=logprobs.get)[-4:]
+    counts = np.array([drawn.count(token) for token in best])
+    weights = np.exp([2 * logprobs[token] for token in best])
+    expected = counts.sum() * weights / weights.sum()
+    assert counts.sum() > 150
+    assert ((counts - expected) ** 2 / expected).sum() < 16.3  # 99.9% with 3 degrees of freedom
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_samples_share_their_prompt(model, prefix_caching):
+    llm = engine(model, prefix_caching=prefix_caching)
+    chunks = llm.stream([PROMPTS[7]], max_new_tokens=6, n=4, sampling=WARM, eos_ids=())
+    assert max(usage(llm.cache).shared.sum() for _ in chunks) == 32 // 4
+    assert llm.stats.computed_tokens == 32 + 4 * 6
+    assert llm.stats.preemptions == 0
+
+
+def test_two_requests_of_one_step_share_a_new_prefix(llm, model):
+    # Both fit in one step, and the pool holds other keys and values from the call before.
+    run(llm, PROMPTS)
+    results = run(llm, [[9, 8, 7, 6, 5, 1], [9, 8, 7, 6, 5, 2]], 4)
+    assert [result.num_cached_tokens for result in results] == [0, 0]
+    check_logprobs(model, results)
+
+
+def test_a_later_request_reuses_only_the_chunks_that_are_written(llm, model):
+    shared = PROMPTS[2]
+    results = run(llm, [[*shared, token] for token in range(3)], 4)
+    assert [result.num_cached_tokens for result in results] == [0, 32, 40]
+    check_logprobs(model, results)
+
+
+def test_a_next_turn_reuses_the_answer(llm, model):
+    (first,) = run(llm, [PROMPTS[0]], 12)
+    second = run(llm, [PROMPTS[0] + first.tokens + [1, 2]], 4)
+    assert second[0].num_cached_tokens == 24
+    check_logprobs(model, second)
+
+
+def test_process_logits_sees_each_rows_own_output(llm):
+    def no_repeats(logits, tokens, lengths):
+        seen = jnp.where(jnp.arange(tokens.shape[1])[None] < lengths[:, None], tokens, 258)
+        return logits.at[jnp.arange(len(seen))[:, None], seen].set(-jnp.inf, mode="drop")
+
+    results = run(llm, PROMPTS, sampling=Sampling(process_logits=no_repeats))
+    assert llm.stats.preemptions > 0
+    assert [len(set(result.tokens)) for result in results] == [NEW] * len(PROMPTS)
+
+
+def mixed_requests(count):
+    rng = np.random.default_rng(count)
+    starts = random_prompts([0, 9, 30])
+    tails = random_prompts(rng.integers(1, 14, count), seed=1)
+    prompts = [starts[rng.integers(3)] + tail for tail in tails]
+    return prompts, rng.choice([1, 2, 5, 40], count, p=[0.3, 0.3, 0.25, 0.15])
+
+
+def test_a_thousand_requests_through_a_small_pool(llm, model):
+    prompts, limits = mixed_requests(500)
+    ends = [3, 30, 100, 200]
+    results = llm.generate(prompts, max_new_tokens=limits, n=2, sampling=WARM, eos_ids=ends)
+    check_idle(llm)
+    assert llm.stats.preemptions > 0
+    assert [result.prompt_tokens for result in results[::2]] == prompts
+    for result, limit in zip(results, np.repeat(limits, 2), strict=True):
+        assert not set(result.tokens[:-1]) & set(ends)
+        assert result.finish_reason == ("stop" if result.tokens[-1] in ends else "length")
+        assert len(result.tokens) == limit or result.finish_reason == "stop"
+    check_logprobs(model, results)
+
+
+def test_host_work_is_linear(llm):
+    def lines_run(count):
+        prompts, lines = random_prompts([5] * count, seed=count), 0
+
+        def count_line(frame, event, _):
+            nonlocal lines
+            lines += 1
+            return count_line if "engine" in frame.f_code.co_filename else None
+
+        previous = sys.gettrace()
+        sys.settrace(count_line)
+        try:
+            llm.generate(prompts, max_new_tokens=2)
+        finally:
+            sys.settrace(previous)
+        return lines
+
+    run(llm, PROMPTS, 2)
+    run(llm, PROMPTS, 2)
+    assert lines_run(400) < 10.5 * lines_run(40)
+
+
+def test_steady_decode_leaves_the_page_table_to_the_step(llm, monkeypatch):
+    chunks = llm.stream([[1, 2, 3, 4, 5], [6]], max_new_tokens=40, eos_ids=())
+    next(chunks)
+    for name in ("release", "publish", "attach", "share"):
+        monkeypatch.setattr(Runner, name, lambda *_, name=name: pytest.fail(name))
+    for _ in range(70):
+        next(chunks)
+        # The next step is on its way before this one's tokens are read.
+        assert llm.stats.steps == llm.stats.generated_tokens // 2 + 1
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_shapes_are_few_and_hold_their_rows(platform):
+    buckets = Buckets.create(type("Device", (), {"platform": platform}), None, None)
+    rows = range(1, buckets.max_seqs + 1)
+    decodes = {count: buckets.decode(count, count) for count in rows}
+    assert decodes[1] == (1, 1, 1)
+    assert all(shape.rows >= count and shape.max_q_len == 1 for count, shape in decodes.items())
+    assert len({buckets.decode(count, 1000) for count in rows}) == 2
+    prefills = {
+        buckets.prefill(count + more, count) for count in rows for more in range(2, 3000, 7)
+    }
+    assert all(shape.tokens > shape.rows == buckets.max_seqs for shape in prefills)
+    assert len(prefills | set(decodes.values())) == 6
+
+
+def test_an_fp8_cache_is_close(model):
+    llm = engine(model, cache_dtype=jnp.float8_e4m3fn, max_batch_tokens=1, prefix_caching=False)
+    results = run(llm, PROMPTS[:1])
+    assert llm.cache.layers[0].dtype == jnp.float8_e4m3fn
+    errors = np.abs(results[0].logprobs - scored(model, results)[0])
+    assert 1e-3 < errors.mean() < 2**-3  # the spacing of numbers with three bits of mantissa
+
+
+@pytest.mark.gpu
+def test_bfloat16_through_the_kernels():
+    config = CONFIG | {"head_dim": 64}
+    model = CausalLM.from_config(config, dtype=jnp.bfloat16, implementation="pallas")
+    llm = engine(model, page_size=16, num_pages=8)
+    check_logprobs(model, run(llm, PROMPTS, n=2), atol=0.2)
+    assert llm.stats.preemptions > 0
