@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -10,7 +11,9 @@ MAX_BYTES = 2**30
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _FIELDS = ("prompt", "messages", "text")
-_BETWEEN_VALUES = re.compile(r"[\s,\x1e]*")
+_ROLES = ("system", "user", "assistant", "tool")
+# Separators, comments, and the fences around text that was copied from Markdown.
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]+|(?:#|//|```).*)*+")
 _STARTS_AN_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -96,7 +99,7 @@ def _record(value: Any, origin: str) -> Prompt:
         if len(found) != 1:
             raise ValueError(
                 f"{origin}: a record needs exactly one of the fields {', '.join(_FIELDS)}, "
-                f"but has {', '.join(map(repr, value)) or 'none'}."
+                f"got {json.dumps(value):.80}."
             )
         value = value[found[0]]
     if not (isinstance(value, str | list) and value):
@@ -104,4 +107,14 @@ def _record(value: Any, origin: str) -> Prompt:
             f"{origin}: a prompt must be a non-empty string, list of token ids or list of "
             f"messages, got {json.dumps(value):.80}."
         )
+    if isinstance(value, list):
+        value = [_with_usual_role(item) for item in value]
     return Prompt(origin, value)
+
+
+def _with_usual_role(message: Any) -> Any:
+    """A template would take "User" for a role of its own, which the model has never seen."""
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return message
+    role = unicodedata.normalize("NFKC", message["role"]).strip(" .:").lower()
+    return message | {"role": role} if role in _ROLES else message

@@ -4,16 +4,12 @@ import contextlib
 import dataclasses
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from pkvjax.engine.sequence import Sequence
+from tqdm.auto import tqdm
 
-with warnings.catch_warnings():
-    # In a notebook without widgets tqdm falls back to text, which needs no warning.
-    warnings.filterwarnings("ignore", message="IProgress not found")
-    from tqdm.auto import tqdm
+from pkvjax.engine.sequence import Sequence
 
 
 @dataclasses.dataclass
