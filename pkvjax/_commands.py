@@ -20,12 +20,13 @@ from pkvjax.decoding.sampling import Sampling
 from pkvjax.engine.llm import LLM
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.prompts import Tokens, check_count, check_length, encode
-from pkvjax.models.causal_lm import CausalLM, _default_dtype
+from pkvjax.models.causal_lm import CausalLM
 from pkvjax.models.config import end_tokens, read_config
 from pkvjax.models.families import read_architecture
 from pkvjax.models.files import locate_checkpoint
 from pkvjax.models.spec import CacheSpec
 from pkvjax.models.tokenizer import Tokenizer
+from pkvjax.models.weights import default_dtype
 
 # On a CPU, this many prompt tokens pass through the decode step sooner than prefill compiles.
 _SHORT_PROMPT = 128
@@ -92,7 +93,7 @@ def _sample(
             fields = {
                 name: value for name, value in vars(result).items() if name != "prompt_tokens"
             }
-            _show(args, *divmod(index, args.n), fields)
+            _show(args, index // args.n, index % args.n, fields)
     return llm.stats
 
 
@@ -149,7 +150,7 @@ def info(args: Namespace) -> None:
     config = read_config(args.model)
     spec = CacheSpec.from_config(args.model)
     saved = config.get("dtype", "torch_dtype") or "float32"
-    dtype = jax.numpy.dtype(args.dtype or _default_dtype(saved))
+    dtype = jax.numpy.dtype(args.dtype or default_dtype(saved))
     implementation, reason = _implementation(spec, dtype, args.page_size)
     try:
         read_architecture(config, None)

@@ -28,7 +28,7 @@ _STATES = {"in one row": "#56B4E9", "shared": "#E69F00", "cached": "#5FD0AE", "e
 _NOTHING = -1
 
 # Up to these sizes there is room to write ids in cells, and names beside rows.
-_MAX_COLUMNS, _MAX_ROWS = 32, 32
+_MAX_COLUMNS, _MAX_ROWS = 32, 16
 _CELL_INCHES = 0.26
 _MAX_LABEL = 28
 
@@ -51,9 +51,9 @@ def page_map(
         )
 
     columns = max(min(cache.num_pages, _MAX_COLUMNS), math.isqrt(4 * cache.num_pages))
-    pool = np.pad(np.arange(cache.num_pages), (0, -cache.num_pages % columns), constant_values=-1)
-    pool = pool.reshape(-1, columns)
-    heights = [min(len(rows), _MAX_ROWS // 2)] * bool(len(rows)) + [min(len(pool), 10)]
+    ids = np.arange(cache.num_pages + -cache.num_pages % columns).reshape(-1, columns)
+    pool = np.where(ids < cache.num_pages, ids, _NOTHING)
+    heights = [min(len(rows), _MAX_ROWS)] * bool(len(rows)) + [min(len(pool), 10)]
     size = (9, _CELL_INCHES * sum(heights) + 0.65 * len(heights) + 0.3 * bool(title) + 0.3)
     figure, axes = plt.subplots(
         len(heights), figsize=size, height_ratios=heights, squeeze=False, layout="constrained"
@@ -82,19 +82,17 @@ def _draw_rows(
     tables = np.asarray(cache.block_tables)[rows]
     tables = tables[:, : (tables >= 0).sum(axis=1).max()]
     _draw_cells(ax, tables, states)
-    if len(rows) <= _MAX_ROWS:
-        # Fade the slots of a last page that hold no token yet.
-        filled = lengths / cache.page_size
-        unused = np.ceil(filled) - filled
-        ax.barh(range(len(rows)), unused, 1, filled - 0.5, color="white", alpha=0.6)
-    shown = range(0, len(rows), -(-len(rows) // (_MAX_ROWS // 2)))
+    filled = lengths / cache.page_size
+    ax.barh(range(len(rows)), np.ceil(filled) - filled, 1, filled - 0.5, color="white", alpha=0.6)
+    shown = range(0, len(rows), -(-len(rows) // _MAX_ROWS))
     names = [f"row {rows[i]}" if labels is None else _shortened(labels[rows[i]]) for i in shown]
     ax.set_yticks(shown, names, parse_math=False)
     width = max(tables.shape[1], 8)
-    edges = MaxNLocator(integer=True, steps=[1, 2, 4, 5, 10]).tick_values(0, width).astype(int)
+    edges = np.array(MaxNLocator(integer=True, steps=[1, 2, 4, 5, 10]).tick_values(0, width), int)
     ax.set_xticks(edges - 0.5, edges * cache.page_size)
     ax.set(xlim=(-0.5, width - 0.5), ylim=(len(rows) - 0.5, -0.5), xlabel="position in tokens")
-    ax.set_title(f"Each row's pages, of {cache.page_size} tokens", loc="left", fontsize=10)
+    heading = f"Each row's pages of {cache.page_size} tokens, pale where not yet filled"
+    ax.set_title(heading, loc="left", fontsize=10)
 
 
 def _draw_cells(ax: Axes, ids: Int[np.ndarray, "lines columns"], states: np.ndarray) -> None:
@@ -105,7 +103,7 @@ def _draw_cells(ax: Axes, ids: Int[np.ndarray, "lines columns"], states: np.ndar
     ax.spines[:].set_visible(False)
     ax.tick_params(axis="y", length=0)
     lines, columns = ids.shape
-    if columns <= _MAX_COLUMNS and lines <= _MAX_ROWS // 2:
+    if columns <= _MAX_COLUMNS and lines <= _MAX_ROWS:
         ax.hlines(np.arange(lines + 1) - 0.5, -0.5, columns - 0.5, "white", linewidth=1.5)
         ax.vlines(np.arange(columns + 1) - 0.5, -0.5, lines - 0.5, "white", linewidth=1.5)
         for line, column in np.argwhere(ids != _NOTHING):

@@ -25,7 +25,8 @@ class Runner:
     """
 
     def __init__(self, model: Any, new_cache: Callable[[], KVCache]) -> None:
-        leaves, self._structure = jax.tree.flatten(model)
+        leaves = jax.tree.leaves(model)
+        self._structure: Any = jax.tree.structure(model)
         self._types = [(leaf.shape, leaf.dtype) for leaf in leaves]
         self._shardings = [leaf.sharding for leaf in leaves]
         # Weak, so that weights which the user has replaced are freed.
@@ -39,7 +40,7 @@ class Runner:
     def leaves_of(self, model: Any) -> list[Array]:
         """The weights of `model`, which must be able to stand in for the first model's."""
         leaves, structure = jax.tree.flatten(model)
-        if structure != self._structure:
+        if self._structure != structure:
             raise ValueError(
                 f"The new model, {model!r}, is not of the architecture that this LLM was made "
                 "for. Make a new LLM for it."
@@ -66,7 +67,7 @@ class Runner:
             self.clear_prefixes()
         # A NumPy array can change unseen, so it always counts as new.
         self._cached_with = [weakref.ref(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
-        self._weights = jax.device_put(leaves, self._shardings)
+        self._weights = jax.device_put(leaves, self._shardings, may_alias=True)
         self._sampling, self._progress = jax.device_put(sampling), progress
         self._sampling_kind = jax.tree.structure(sampling)
         zeros = np.zeros(self.cache.max_seqs, np.int32)
@@ -106,13 +107,13 @@ class Runner:
 
     def draw(self, step: steps.Step, logits: Array, rows: steps.Rows) -> Array:
         """Samples from what `forward` returned. `steps.unpack` reads the result."""
-        generated = None
+        generated, width = None, 0
         if self._sampling.process_logits is not None:
-            longest = max(feed.sequence.max_new_tokens for feed in step.feeds)
-            generated = np.zeros((step.shape.rows, self._width(longest)), np.int32)
+            width = self._width(max(feed.sequence.max_new_tokens for feed in step.feeds))
+            generated = np.zeros((step.shape.rows, width), np.int32)
             for line, (sequence, *_) in zip(generated, step.feeds, strict=False):
                 line[: len(sequence.tokens)] = sequence.tokens
-        with self._first_use((self._sampling_kind, step.shape.rows, np.shape(generated))):
+        with self._first_use((self._sampling_kind, step.shape.rows, width)):
             self._drawn, result = steps.draw(self._sampling, logits, rows, generated, self._drawn)
         result.copy_to_host_async()
         return result

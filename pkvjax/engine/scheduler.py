@@ -54,6 +54,7 @@ class Scheduler:
                     for feed, token, logprob in zip(feeds, *steps.unpack(result), strict=False)
                     if feed.draws and not feed.sequence.finish_reason
                 ]
+        self._runner.cache.check()
 
     def _plan(self) -> Step | None:
         self._retire([sequence for sequence in self._running if sequence.finish_reason])

@@ -22,7 +22,7 @@ from pkvjax.models.files import Location, locate_checkpoint, locate_config
 from pkvjax.models.rope import Rope, Rotation
 from pkvjax.models.spec import CacheSpec
 from pkvjax.models.vocabulary import Vocabulary
-from pkvjax.models.weights import materialise, random_source, weight_dtype
+from pkvjax.models.weights import default_dtype, materialise, random_source, weight_dtype
 
 _SCORING_PAGE_SIZE = 16
 
@@ -64,7 +64,7 @@ class CausalLM(nnx.Module):
         skeleton = cls(read_architecture(config, implementation))
         checkpoint = Checkpoint(locate_checkpoint(name_or_folder))
         checkpoint.check(jax.tree.leaves(skeleton))
-        chosen = _default_dtype(checkpoint.dtype) if dtype is None else dtype
+        chosen = default_dtype(checkpoint.dtype) if dtype is None else dtype
         return materialise(skeleton, lambda weight: checkpoint.read(weight, chosen))
 
     @classmethod
@@ -80,7 +80,7 @@ class CausalLM(nnx.Module):
         config = read_config(config)
         skeleton = cls(read_architecture(config, implementation))
         if dtype is None:
-            dtype = _default_dtype(config.get("dtype", "torch_dtype") or jnp.float32)
+            dtype = default_dtype(config.get("dtype", "torch_dtype") or jnp.float32)
         key = jax.random.key(int_at_least("seed", seed, 0))
         return materialise(skeleton, random_source(key, weight_dtype(dtype)))
 
@@ -224,8 +224,3 @@ def _uncached_layer(layer: DecoderLayer, x: Hidden, rotation: Rotation, batch: B
         dtype=k.dtype,
     )
     return layer.finish(x, q, write_kv(pages, k, v, batch), batch)
-
-
-def _default_dtype(saved: DTypeLike) -> np.dtype:
-    device = jax.config.jax_default_device or jax.default_backend()
-    return weight_dtype(jnp.float32 if getattr(device, "platform", device) == "cpu" else saved)

@@ -80,6 +80,12 @@ def random_source(key: jax.Array, dtype: DTypeLike) -> Source:
     return draw
 
 
+def default_dtype(saved: DTypeLike) -> np.dtype:
+    """What `dtype=None` means: float32 on a CPU, and elsewhere the dtype that was saved."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    return weight_dtype(jnp.float32 if getattr(device, "platform", device) == "cpu" else saved)
+
+
 def weight_dtype(dtype: Any) -> np.dtype:
     """Check a `dtype` argument."""
     try:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from pkvjax import LLM, CausalLM, Sampling
+from pkvjax import LLM, CausalLM, KVCache, Sampling
 from pkvjax.engine import sizes, steps
 from pkvjax.engine.runner import Runner
 from tests.engine.tiny_llm import (
@@ -145,6 +145,16 @@ def test_the_same_tokens_after_the_weights_changed(model, caplog, how):
     assert [result.num_cached_tokens for result in after] == [0, 0]
     assert tokens_of(after) != tokens_of(before)
     check_logprobs(new, after)
+
+
+def test_neither_the_weights_nor_the_pool_are_copied(model):
+    def addresses(tree):
+        return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)]
+
+    cache = KVCache.create(model.spec, num_pages=4, max_seqs=1, max_seq_len=4)
+    runner = Runner(model, lambda: cache)
+    runner.begin(model, Sampling(), None)
+    assert addresses((runner._weights, runner.cache)) == addresses((model, cache))
 
 
 def test_other_weights_are_refused(llm, model):
