@@ -27,7 +27,7 @@ from jaxtyping import Array
 
 from pallas_kernels import lanes, pipeline, tiles
 from pallas_kernels.items import Ints, Item, piece_size, rem
-from pallas_kernels.layouts import PRODUCT, filled, spread, swizzled
+from pallas_kernels.layouts import PRODUCT, filled, swizzled
 from pallas_kernels.pipeline import K, Ring, V
 from pallas_kernels.problem import Inputs, Outputs, Problem, Ref
 from pallas_kernels.softmax import Running, Softmax
@@ -137,7 +137,7 @@ class _Kernel:
 
     def place_queries(self, me: Ints, queries: Array) -> None:
         self.shared.q[me] = queries
-        (lanes.sync if self.tiling.q_in_registers else plgpu.commit_smem)()
+        plgpu.commit_smem()
 
     def values(self, me: Ints, cursor: _Cursor, step: Ints, *, last: bool) -> Ref:
         """A block of V, with zeros for what the row cannot see: 0 x NaN would be NaN."""
@@ -172,11 +172,10 @@ class _Kernel:
     def attend(self, me: Ints, cursor: _Cursor) -> _Cursor:
         problem, tiling, ring = self.problem, self.tiling, self.shared.ring
         item, _, n = cursor
-        steps, q_tile = item.steps(tiling), self.shared.q.at[me]
+        steps, q = item.steps(tiling), self.shared.q.at[me]
         scores_type = plgpu.ACC((MMA_ROWS, tiling.keys), jnp.float32)
         softmax = Softmax(problem, self.inputs, item, me * MMA_ROWS, MMA_ROWS)
         all_busy = item.queries > tiling.queries - MMA_ROWS
-        q = plgpu.load(q_tile, layout=PRODUCT) if tiling.q_in_registers else q_tile
 
         def in_turn(action: Callable[[], None]) -> None:
             if self.consumers > 1 and tiling.turns:
@@ -186,8 +185,8 @@ class _Kernel:
             plgpu.wgmma(scores, q, ring.wait(K, n).T)
             return scores[...]
 
-        def next_block(step: Ints, carry: tuple[Array, Array, Running]) -> Any:
-            weighted, weights, running = carry
+        def next_block(step: Ints, carry: tuple[Running, Array, Array]) -> Any:
+            running, weights, weighted = carry
             keys = ring.wait(K, n + step)
             values = self.values(me, cursor, step - 1, last=False)
             in_turn(lambda: plgpu.barrier_wait(self.shared.turn.at[me]))
@@ -199,19 +198,19 @@ class _Kernel:
                 in_turn(lambda: self.pass_turn(me))
                 block = plgpu.wgmma_accumulator_load(scores, wait_n=1)
                 ring.release(K, n + step)
-                update = softmax.update(running, block, item.origin + step * tiling.keys)
-                update = lanes.pin(update)
+                guess = softmax.guess(
+                    running, softmax.scores(block, item.origin + step * tiling.keys)
+                )
                 # This wait also ends a basic block. Without that the assembler moves the wait
                 # for the weighted sum ahead of the softmax, and the overlap is lost.
                 ring.wait(V, n + step)
-                return update, total[...]
+                return guess, total[...]
 
-            (running, weights, decay), weighted = pl.run_scoped(
+            guess, weighted = pl.run_scoped(
                 products, scores_type, plgpu.ACC(weighted.shape, jnp.float32)
             )
             ring.release(V, n + step - 1)
-            weighted *= spread(decay, problem.head_dim)
-            return weighted, weights.astype(problem.dtype), running
+            return softmax.settle(running, guess, weighted)
 
         def skip_block(step: Ints) -> None:
             ring.wait(K, n + step)
@@ -222,16 +221,12 @@ class _Kernel:
 
         block = pl.run_scoped(first_block, scores_type)
         ring.release(K, n)
-        running, weights, _ = softmax.update(softmax.start(), block, item.origin)
+        running, weights, _ = softmax.weigh(softmax.start(), softmax.scores(block, item.origin))
         ring.wait(V, n)
-        carry = (
-            filled((MMA_ROWS, problem.head_dim), 0.0, PRODUCT),
-            weights.astype(problem.dtype),
-            running,
-        )
+        carry = (running, weights, filled((MMA_ROWS, problem.head_dim), 0.0, PRODUCT))
         # A consumer without queries, as beside a decode row, leaves the tensor cores to the rest.
         busy_until = jnp.where(me * MMA_ROWS < item.queries, steps, 1)
-        weighted, weights, running = lax.fori_loop(1, busy_until, next_block, carry)
+        running, weights, weighted = lax.fori_loop(1, busy_until, next_block, carry)
         if self.consumers > 1:
             pl.loop(busy_until, steps)(skip_block)
 
@@ -244,7 +239,7 @@ class _Kernel:
         ring.release(V, n + steps - 1)
         tiles.store_result(
             problem, tiling, self.inputs, self.outputs, item, me * MMA_ROWS,
-            weighted, running, q_tile, lambda: self.place_queries(me, next_queries),
+            weighted, running, q, lambda: self.place_queries(me, next_queries),
         )  # fmt: skip
         return following
 
@@ -281,7 +276,8 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         tickets=plgpu.SMEM((boxes,), jnp.int32),
         announced=plgpu.Barrier(num_barriers=boxes),
     )
-    counter = None if tiling.one_tile else jax.new_ref(jnp.zeros(1, jnp.int32))
+    fixed = tiling.one_tile or len(inputs.items) <= tiling.workers + 1
+    counter = None if fixed else jax.new_ref(jnp.zeros(1, jnp.int32))
     # Registers for a consumer, a widener and the fetcher: 512 a thread are shared among them.
     registers = {
         (1, 0): None, (2, 0): (240, 0, 24), (3, 0): (160, 0, 32),

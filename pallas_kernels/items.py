@@ -4,6 +4,7 @@ A row's queries for one KV head are numbered token by token, and within a token 
 A tile is a run of those numbers, so K and V are read once for a whole group of any size.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ def cdiv(x: Ints, y: Ints | int) -> Ints:
 
 def piece_size(problem: Problem, tiling: Tiling) -> int:
     """The keys in one copy: a page, or an aligned part of a large one."""
-    return min(problem.page_size, tiling.keys // 2)
+    return math.gcd(problem.page_size, tiling.keys // 2)
 
 
 class Item(NamedTuple):

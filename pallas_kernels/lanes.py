@@ -4,6 +4,7 @@ Each takes its addresses from an array, one for each row of the value. An addres
 buffer reads zeros and writes nothing, which is what keeps the kernels inside their arguments.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,14 +15,16 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
-from jaxtyping import Array, Int32, Shaped
+from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
+from jaxtyping import Array, Bool, Int32, Shaped
 
 from pallas_kernels.problem import Ref
 
 Layout = Any  # of an array over the threads of a warpgroup
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+# From JAX 0.12 on, inline code must say that it does not write to a kernel's input.
+_READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
 
 # Inline code needs lane semantics. The kernels place every barrier themselves.
 COMPILER_PARAMS = plgpu.CompilerParams(
@@ -92,7 +95,7 @@ def gather(
     signed = True if jnp.issubdtype(ref.dtype, jnp.integer) else None
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), _row_layout(layout, ref.ndim)),
+        arg_types=(_READ_ONLY, _row_layout(layout, ref.ndim)),
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout),
     )
     def load(_: Any, ref: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -183,6 +186,23 @@ def reciprocal(x: Array, layout: Layout) -> Array:
     return invert(x)
 
 
+def any_in_warp(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
+    """Whether any flag that this warp holds is set. The four warps may disagree."""
+    scalar = plgpu.ShapeDtypeStruct((), jnp.bool_, layout=_SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=scalar)
+    def vote(_: Any, flags: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own = [
+            vector.extract(register, [], [i])
+            for register in flags.registers.flat
+            for i in range(flags.layout.vector_length)
+        ]
+        result = nvvm.vote_sync(mgpu.c(-1, _int(32)), functools.reduce(arith.ori, own), "any")
+        return mgpu.FragmentedArray.splat(result, (), is_signed=False)
+
+    return vote(flags)
+
+
 def sync() -> None:
     """Waits for the warpgroup's four warps: `commit_smem` without its costly fence."""
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
@@ -215,7 +235,7 @@ def start_gather(
     """Starts `tile[...] = ref[rows]`, from global to swizzled shared memory, with `cp.async`."""
     shape = tile.shape
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout.reduce(1), plgpu.RefType(transforms)))
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, layout.reduce(1), plgpu.RefType(transforms)))
     def start(_: Any, ref: ir.Value, rows: mgpu.FragmentedArray, tile: ir.Value) -> None:
         i32, tiled = _int(32), layout.to_mgpu()
         sources = np.empty(tiled.registers_shape(shape), object)

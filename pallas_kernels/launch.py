@@ -80,7 +80,7 @@ def _launch(
 
     work = schedule.build(problem, tiling, kv_lens, q_lens)
     queries, dim = problem.tokens * problem.q_heads, problem.head_dim
-    partials = work.slots * tiles.slot_size(problem, tiling)
+    partials = max(work.slots, 1) * tiles.slot_size(problem, tiling)
     inputs = Inputs(
         q.reshape(queries, dim),
         pool.reshape(-1, problem.page_size, dim),

@@ -12,7 +12,7 @@ from pallas_kernels.items import Ints, Item, cdiv
 from pallas_kernels.layouts import contiguous, filled, row_numbers, spread
 from pallas_kernels.problem import Outputs, Problem, Ref
 from pallas_kernels.schedule import Schedule
-from pallas_kernels.softmax import LOG2_E, NO_SCORE, Running
+from pallas_kernels.softmax import LOG2_E, NO_SCORE, normaliser
 from pallas_kernels.tiles import slot_size
 from pallas_kernels.tuning import Tiling
 
@@ -55,8 +55,8 @@ def run(
         def _(first: Ints) -> None:
             query = row_numbers(_QUERIES, layout) + first
 
-            def absorb(round_: Ints, carry: tuple[Array, Running]) -> tuple[Array, Running]:
-                weighted, running = carry
+            def absorb(round_: Ints, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+                weighted, old_top, total = carry
                 loaded = []
                 for i in range(at_once):
                     part = round_ * at_once + i
@@ -65,20 +65,20 @@ def run(
                     lse = lanes.gather(partial_lse, address, per_query)
                     out = lanes.gather(partial_out, address, layout, columns)
                     loaded.append((out, jnp.where(present, lse, -jnp.inf)))
-                top = running.top
+                top = old_top
                 for _, lse in loaded:
                     top = jnp.maximum(top, lse)
-                decay = jnp.exp2(running.top - top)
-                weighted, total = weighted * spread(decay, columns, layout), running.total * decay
+                decay = jnp.exp2(old_top - top)
+                weighted, total = weighted * spread(decay, columns, layout), total * decay
                 for out, lse in loaded:
                     weight = jnp.exp2(lse - top)
                     weighted += out * spread(weight, columns, layout)
                     total += weight
-                return weighted, Running(top, total)
+                return weighted, top, total
 
-            start = Running(*(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
-            weighted, running = lax.fori_loop(0, cdiv(parts, at_once), absorb, (zeros, start))
-            inverse, lse = running.finish()
+            start = (zeros, *(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
+            weighted, top, total = lax.fori_loop(0, cdiv(parts, at_once), absorb, start)
+            inverse, lse = normaliser(top, total)
             store(item.address(problem, query), weighted * spread(inverse, columns, layout), lse)
 
         mine = padding + (merge * grid[1] + offset) * _QUERIES

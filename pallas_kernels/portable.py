@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from pallas_kernels import fp8, lanes, tiles
 from pallas_kernels.items import Ints, Item, div, rem
-from pallas_kernels.layouts import PRODUCT, filled, row_numbers, spread, swizzled
+from pallas_kernels.layouts import PRODUCT, filled, row_numbers, swizzled
 from pallas_kernels.problem import Inputs, Outputs, Problem, Ref
 from pallas_kernels.softmax import Running, Softmax
 from pallas_kernels.tuning import Tiling
@@ -76,11 +76,11 @@ class _Kernel:
                 plgpu.load(self.q, layout=left),
                 plgpu.load(self.k.at[stage].T, layout=right),
             )
-            first_key = item.origin + step * tiling.keys
-            running, weights, decay = softmax.update(running, scores, first_key)
+            guess = softmax.guess(running, softmax.scores(scores, item.origin + step * tiling.keys))
+            running, weights, weighted = softmax.settle(running, guess, weighted)
             weighted = plgpu.mma(
-                weighted * spread(decay, dim),
-                lanes.relabel(weights.astype(problem.dtype), PRODUCT, left),
+                weighted,
+                lanes.relabel(weights, PRODUCT, left),
                 plgpu.load(self.v.at[stage], layout=right),
             )
             return weighted, running, upcoming

@@ -164,7 +164,7 @@ def _queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, i
     max_rows = min(rows.row.size, problem.tokens)
     max_tiles = heads * (problem.tokens * problem.group // size + max_rows)
     max_parts = -(-problem.width * problem.page_size // (_MIN_PART * tiling.keys))
-    slots = min(_SLOTS_PER_WORKER * tiling.workers, max_tiles * max_parts)
+    slots = min(_SLOTS_PER_WORKER * tiling.workers, max_tiles * max_parts * (max_parts > 1))
 
     is_narrow = rows.queries <= MMA_ROWS
     order = jnp.argsort(jnp.where(is_narrow, 0, -(2**30)) - rows.kv_len).astype(jnp.int32)

@@ -11,7 +11,7 @@ from pallas_kernels import lanes
 from pallas_kernels.items import Ints, Item
 from pallas_kernels.layouts import PER_QUERY, PRODUCT, contiguous, row_numbers, spread
 from pallas_kernels.problem import Inputs, Outputs, Problem, Ref
-from pallas_kernels.softmax import LOG2_E, Running
+from pallas_kernels.softmax import LOG2_E, Running, normaliser
 from pallas_kernels.tuning import Tiling
 
 
@@ -49,7 +49,7 @@ def store_result(
     `reuse_staging` runs before the writes to global memory, which a fence in it would wait for.
     """
     count, dim = weighted.shape
-    inverse, lse = running.finish()
+    inverse, lse = normaliser(running.top, running.totals.sum(axis=1))
     if inputs.v_scale is not None:
         inverse *= inputs.v_scale[item.kv_head]
     out = weighted * spread(inverse, dim)

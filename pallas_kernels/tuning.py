@@ -20,7 +20,6 @@ class Tiling:
     one_tile: bool  # every row's queries fit one tile, as in decode
     fp8_stages: int = 0  # blocks waiting to be widened
     wideners: int = 0  # warpgroups that widen them
-    q_in_registers: bool = False
     turns: bool = True
     pdl: bool = True
 

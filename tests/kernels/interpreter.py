@@ -56,6 +56,10 @@ def reciprocal(x, layout):
     return 1 / x
 
 
+def any_in_warp(flags, layout):
+    return flags.any()
+
+
 def sync():
     """The interpreter runs a warpgroup as one thread."""
 
@@ -81,7 +85,7 @@ def _exempting_private_memory(check):
 
 @contextlib.contextmanager
 def interpreter():
-    models = (gather, scatter, take_ticket, zero_row, reciprocal, sync)
+    models = (gather, scatter, take_ticket, zero_row, reciprocal, any_in_warp, sync)
     races = GPURaceDetectionState
     gpu_callbacks.reset_gpu_interpret_mode_state()
     with (

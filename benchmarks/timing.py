@@ -1,0 +1,86 @@
+"""Timing, the card's limits, and saving results."""
+
+import functools
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def seconds_per_launch(launch: Callable[[], Any], wait: Callable[[], Any], runs: int = 5) -> float:
+    """The median time that one more launch adds to a queue, which leaves out dispatch latency."""
+
+    def queue(launches: int) -> float:
+        start = time.perf_counter()
+        for _ in range(launches):
+            launch()
+        wait()
+        return time.perf_counter() - start
+
+    queue(2)
+    short, long = zip(*((queue(1), queue(4)) for _ in range(runs)), strict=True)
+    return (statistics.median(long) - statistics.median(short)) / 3
+
+
+def seconds_per_run(run: Callable[..., Any], carry: Any, *args: Any) -> float:
+    """Times `carry = run(carry, *args)`, for a compiled `run` that may donate its carry."""
+
+    def launch() -> None:
+        nonlocal carry
+        carry = run(carry, *args)
+
+    return seconds_per_launch(launch, lambda: jax.block_until_ready(carry))
+
+
+def seconds_per_call(step: Callable[..., Any], carry: Any, *args: Any, calls: int = 16) -> float:
+    """Times `carry = step(carry, *args)`, chained inside one jit that donates the carry."""
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def chain(carry: Any, *args: Any) -> Any:
+        for _ in range(calls):
+            # The barrier keeps the calls apart, and stops XLA sharing work between them.
+            carry, args = jax.lax.optimization_barrier((step(carry, *args), args))
+        return carry
+
+    return seconds_per_run(chain, carry, *args) / calls
+
+
+def _on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+@functools.cache
+def memory_bandwidth() -> float:
+    """Bytes a second: the better of a large read and a large copy."""
+    x = jax.random.normal(jax.random.key(0), (2**14 if _on_gpu() else 2**8, 2**15))
+    read = seconds_per_run(jax.jit(lambda _, x: x.sum(axis=1)), None, x)
+    size = x.nbytes
+    copy = seconds_per_run(jax.jit(jnp.negative, donate_argnums=0), x)
+    return max(size / read, 2 * size / copy)
+
+
+@functools.cache
+def matmul_rate() -> float:
+    """Operations a second in a large bfloat16 product of random matrices."""
+    n = 8192 if _on_gpu() else 256
+    x = jax.random.normal(jax.random.key(0), (n, n), jnp.bfloat16)
+    return 2 * n**3 / seconds_per_run(jax.jit(lambda _, x: x @ x.T), None, x)
+
+
+def save(out_dir: str | Path, name: str, results: Any) -> Path:
+    path = Path(out_dir) / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    record = {
+        "device": jax.devices()[0].device_kind,
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+        "results": results,
+    }
+    path.write_text(json.dumps(record, indent=1) + "\n")
+    return path

@@ -1,0 +1,117 @@
+"""The kernels lower for CUDA on every architecture that they claim, at real sizes, with no GPU."""
+
+import itertools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels
+from pallas_kernels import target, tuning
+from pallas_kernels.problem import Problem
+from pkvjax import Batch, KVPages, paged_attention
+from tests.kernels.backends import pretend
+
+BF16, FP16, FP8 = jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn
+CAPABILITIES = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
+# max_q_len, group, head_dim, page size, dtype, pool dtype, every option
+CALLS = {
+    "decode": (1, 4, 128, 16, BF16, BF16, False),
+    "prefill-options": (4096, 7, 80, 8, FP16, FP16, True),
+    "prefill-fp8": (4096, 71, 256, 256, BF16, FP8, False),
+}
+needs_kernels = pytest.mark.skipif(
+    jax.__version_info__ < target.OLDEST_JAX, reason="this JAX is too old for the kernels"
+)
+
+
+def gpu(capability):
+    return target.Target(capability, multiprocessors=100, has_wgmma=capability == (9, 0))
+
+
+def lower(capability, call, layers=1):
+    max_q_len, group, head_dim, page_size, dtype, pool_dtype, options = CALLS[call]
+    rows, tokens, heads = 64, max(max_q_len, 64), 8 * group
+
+    def attend(q, pool, tables, kv_lens, q_lens):
+        per_head = jnp.ones(heads)
+        extras = dict(window=99, soft_cap=30.0, alibi_slopes=per_head, sinks=per_head)
+        batch = Batch.create(tables, kv_lens, q_lens, num_tokens=tokens, max_q_len=max_q_len)
+        for _ in range(layers):
+            q, lse = paged_attention(
+                q, KVPages(pool), batch, return_lse=True, implementation="pallas",
+                **(extras if options else {}),
+            )  # fmt: skip
+        return q, lse
+
+    pages = 2**33 // (16 * page_size * head_dim)
+    shapes = [
+        ((tokens, heads, head_dim), dtype),
+        ((pages, 2, 8, page_size, head_dim), pool_dtype),
+        ((rows, 512), jnp.int32),
+        *[((rows,), jnp.int32)] * 2,
+    ]
+    arch = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: capability)
+    with pretend(gpu(capability)), arch:
+        traced = jax.jit(attend).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+        return traced.lower(lowering_platforms=("cuda",))
+
+
+@needs_kernels
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
+def test_lowers_to_two_kernels(capability, call):
+    assert lower(capability, call).as_text().count("custom_call @mosaic_gpu") == 2
+
+
+@pytest.mark.gpu
+@needs_kernels
+@pytest.mark.parametrize("call", ["decode", "prefill-options"])
+def test_layers_share_one_schedule(call):
+    def fusions(layers):
+        text = lower(target.current_target().capability, call, layers).compile().as_text()
+        return text[text.index("ENTRY") :].count(" fusion(")
+
+    # Each further layer may zero its queue's counter, and nothing else.
+    assert fusions(4) <= fusions(1) + 3
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
+def test_tiles_fit_shared_memory(capability):
+    for head_dim, max_q_len, fp8 in itertools.product(range(16, 257, 16), (1, 999), (False, True)):
+        problem = Problem(
+            999, 8, 4, head_dim, 1, 16, 1, max_q_len, np.dtype(BF16), fp8, 1.0, None, None
+        )
+        tiling = tuning.choose(problem, gpu(capability))
+        rows = tiling.queries + (2 * tiling.stages + tiling.fp8_stages) * tiling.keys
+        assert 2 * rows * head_dim + 2048 <= gpu(capability).shared_bytes
+        assert tiling.stages >= 2 and tiling.workers > 0 and bool(tiling.fp8_stages) <= fp8
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("device", "changes", "reason"),
+    [
+        (None, {}, "not an NVIDIA GPU"),
+        (gpu((7, 5)), {}, "this GPU has 7.5"),
+        (gpu((9, 0)), {"q_dtype": jnp.float32}, "q is float32"),
+        (gpu((9, 0)), {"pool_dtype": FP16}, "not float16"),
+        (gpu((8, 0)), {"head_dim": 120}, "not 120"),
+        (gpu((8, 0)), {"head_dim": 272}, "not 272"),
+        (gpu((8, 0)), {"page_size": 24}, "not 24"),
+    ],
+)
+def test_says_why_it_cannot_run(device, changes, reason):
+    call = {"q_dtype": BF16, "pool_dtype": BF16, "head_dim": 128, "page_size": 16}
+    with pretend(device):
+        assert reason in pallas_kernels.why_unsupported(**call | changes)
+
+
+def test_an_old_jax_is_named():
+    with pretend(gpu((9, 0))), mock.patch.object(jax, "__version_info__", (0, 10, 2)):
+        reason = pallas_kernels.why_unsupported(
+            q_dtype=BF16, pool_dtype=BF16, head_dim=128, page_size=16
+        )
+    assert "need JAX 0.11.2" in reason
