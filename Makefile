@@ -3,6 +3,8 @@ VENV ?= .venv
 PROMPT ?= Why is the sky blue?
 BIN := $(VENV)/bin
 export PROMPT
+# uv installs no bytecode. If Python could not keep it either, every start would take seconds more.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint notebooks
 

@@ -1,6 +1,7 @@
 """Settings, markers and fixtures for the whole suite."""
 
 import ctypes
+import gc
 import importlib.util
 import os
 
@@ -32,6 +33,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail the tests marked gpu, rather than skip them, when there is no GPU",
     )
+
+
+def pytest_collection_finish():
+    # Tracing makes millions of objects, and Python would scan all the modules again for each batch.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)
