@@ -6,11 +6,10 @@ warpgroups have one role each, and all follow the same items:
     role       waits for                     arrives at
     fetcher    a free stage of the ring      `full`, as its copies land; `announced`
     widener    fp8 `full`, 16-bit `free`     fp8 `free`, 16-bit `full`  (fp8 pools only)
-    consumer   `full`, its `turn`            `free`, the next consumer's `turn`
+    consumer   `full`; `scrubbed`            `free`; `scrubbed` (the first consumer)
 
 A consumer owns 64 queries. It starts q.k for one block and the weighted sum for the block
-before, and does the softmax while the latter runs. Consumers take turns to start their
-products, so that one's softmax falls under another's products too.
+before, and does the softmax while the latter runs.
 """
 
 import dataclasses
@@ -34,11 +33,20 @@ from pallas_kernels.softmax import Running, Softmax
 from pallas_kernels.tuning import MMA_ROWS, Tiling
 
 
+# By the number of consumers and wideners: a thread's registers in a consumer, a widener and the
+# fetcher. A lone consumer and the fetcher both get the most without asking.
+_REGISTERS = {
+    (2, 0): (240, 0, 24),
+    (1, 1): (240, 168, 96),
+    (1, 2): (240, 104, 40),
+    (2, 1): (216, 56, 24),
+}
+
+
 class _Shared(NamedTuple):
     q: Ref  # each consumer's queries, and at the end of an item its output
     ring: Ring
     fp8_ring: Ring | None
-    turn: Ref
     scrubbed: Ref  # the first consumer has zeroed the ragged edge of a block of V
     tickets: Ref  # places in the queue that the fetcher has drawn
     announced: Ref
@@ -122,15 +130,7 @@ class _Kernel:
     def consumer(self, me: Ints) -> None:
         cursor = self.start()
         self.place_queries(me, self.load_queries(me, cursor.item))
-        turns = self.consumers > 1 and self.tiling.turns
-        if turns:
-            pl.when(me == self.consumers - 1)(lambda: self.pass_turn(me))
         self.each_item(functools.partial(self.attend, me), cursor)
-        if turns:
-            pl.when(me == 0)(lambda: plgpu.barrier_wait(self.shared.turn.at[me]))
-
-    def pass_turn(self, me: Ints) -> None:
-        plgpu.barrier_arrive(self.shared.turn.at[rem(me + 1, self.consumers)])
 
     def load_queries(self, me: Ints, item: Item) -> Array:
         return tiles.load_queries(self.problem, self.inputs, item, me * MMA_ROWS, MMA_ROWS)
@@ -175,11 +175,6 @@ class _Kernel:
         steps, q = item.steps(tiling), self.shared.q.at[me]
         scores_type = plgpu.ACC((MMA_ROWS, tiling.keys), jnp.float32)
         softmax = Softmax(problem, self.inputs, item, me * MMA_ROWS, MMA_ROWS)
-        all_busy = item.queries > tiling.queries - MMA_ROWS
-
-        def in_turn(action: Callable[[], None]) -> None:
-            if self.consumers > 1 and tiling.turns:
-                pl.when(all_busy)(action)
 
         def first_block(scores: Ref) -> Array:
             plgpu.wgmma(scores, q, ring.wait(K, n).T)
@@ -189,13 +184,11 @@ class _Kernel:
             running, weights, weighted = carry
             keys = ring.wait(K, n + step)
             values = self.values(me, cursor, step - 1, last=False)
-            in_turn(lambda: plgpu.barrier_wait(self.shared.turn.at[me]))
 
             def products(scores: Ref, total: Ref) -> Any:
                 total[...] = weighted
                 plgpu.wgmma(scores, q, keys.T)
                 plgpu.wgmma(total, weights, values)
-                in_turn(lambda: self.pass_turn(me))
                 block = plgpu.wgmma_accumulator_load(scores, wait_n=1)
                 ring.release(K, n + step)
                 guess = softmax.guess(
@@ -271,26 +264,21 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         fp8_ring=_ring((2 * tiling.fp8_stages, tiling.keys, dim), inputs.pool.dtype, copies, 1)
         if problem.fp8
         else None,
-        turn=plgpu.Barrier(num_barriers=consumers),
         scrubbed=plgpu.Barrier(num_barriers=tiling.stages),
         tickets=plgpu.SMEM((boxes,), jnp.int32),
         announced=plgpu.Barrier(num_barriers=boxes),
     )
     fixed = tiling.one_tile or len(inputs.items) <= tiling.workers + 1
     counter = None if fixed else jax.new_ref(jnp.zeros(1, jnp.int32))
-    # Registers for a consumer, a widener and the fetcher: 512 a thread are shared among them.
-    registers = {
-        (1, 0): None, (2, 0): (240, 0, 24), (3, 0): (160, 0, 32),
-        (1, 1): (240, 168, 96), (1, 2): (240, 104, 40), (2, 1): (216, 56, 24),
-    }[consumers, wideners]  # fmt: skip
+    registers = _REGISTERS.get((consumers, wideners))
 
     def paged_attention(inputs: Inputs, *rest: Any) -> None:
         outputs, shared = Outputs(*rest[:-1]), rest[-1]
         kernel = _Kernel(problem, tiling, inputs, outputs, counter, shared)
         me = lax.axis_index("warpgroup")
-        if tiling.pdl:
-            plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()
+        # This kernel may start before the one ahead of it has ended, and so may the merge.
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
 
         def role(index: int, work: Callable[[], None]) -> None:
             if registers is not None:

@@ -46,7 +46,7 @@ def run(
         item = Item.read(items, line)
         queries = jnp.where(parts > 0, jnp.minimum(item.queries, size), 0)
         padding = real_tokens[0] * problem.q_heads
-        if tiling.pdl:
+        if tiling.early_launch:
             plgpu.griddepcontrol_launch_dependents()
             plgpu.griddepcontrol_wait()
         zeros = filled((_QUERIES, columns), 0.0, layout)
@@ -100,4 +100,6 @@ def run(
         outputs.partial_out,
         outputs.partial_lse,
     )
-    return jax.freeze(out_ref), None if lse_ref is None else jax.freeze(lse_ref)
+    # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that
+    # it updates its operands in place.
+    return lax.optimization_barrier(jax.tree.map(jax.freeze, (out_ref, lse_ref)))

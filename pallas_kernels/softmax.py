@@ -66,6 +66,7 @@ class Softmax:
     ) -> None:
         self.problem, self.item = problem, item
         query = row_numbers(count, PRODUCT) + first
+        self.is_real = query < item.queries
         self.position = item.position(problem, query)
         self.first_position = item.position(problem, first)
         self.last_position = item.position(problem, first + count - 1)
@@ -81,7 +82,8 @@ class Softmax:
         )
 
     def start(self) -> Running:
-        top = filled(self.position.shape, NO_SCORE, PER_QUERY)
+        # Rows past the end of the tile get weights of zero, whose products draw little power.
+        top = jnp.where(self.is_real, NO_SCORE, filled(self.position.shape, -NO_SCORE, PER_QUERY))
         if self.sinks is None:
             return Running(top, filled((top.size, 8), 0.0, PRODUCT))
         # The sink counts once however the keys are split, and not at all without keys.

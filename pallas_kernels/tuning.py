@@ -8,6 +8,8 @@ from pallas_kernels.target import Target
 MMA_ROWS = 64  # the queries that one warpgroup multiplies at once
 _BARRIER_BYTES = 2048  # shared memory left for barriers and alignment
 
+_BYTES_IN_FLIGHT = 128 << 10  # saturate memory; more only makes workers finish unevenly
+
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
@@ -20,8 +22,7 @@ class Tiling:
     one_tile: bool  # every row's queries fit one tile, as in decode
     fp8_stages: int = 0  # blocks waiting to be widened
     wideners: int = 0  # warpgroups that widen them
-    turns: bool = True
-    pdl: bool = True
+    early_launch: bool = True  # the merge kernel may start before the main one has ended
 
 
 def choose(problem: Problem, target: Target) -> Tiling:
@@ -39,6 +40,8 @@ def _for_hopper(problem: Problem, target: Target) -> Tiling:
     keys = 128 if dim <= 128 else 64
     room = target.shared_bytes - _BARRIER_BYTES - 2 * queries * dim
     block_bytes = 2 * 2 * keys * dim
+    if one_tile and not problem.fp8:
+        room = min(room, _BYTES_IN_FLIGHT)
     tiling = Tiling(queries, keys, min(room // block_bytes, 6), target.multiprocessors, one_tile)
     if not problem.fp8:
         return tiling
@@ -60,4 +63,6 @@ def _for_portable(problem: Problem, target: Target) -> Tiling:
     used = 2 * dim * (queries + 2 * stages * keys) + _BARRIER_BYTES
     # Registers allow two thread blocks on a multiprocessor.
     resident = min(target.shared_bytes // used, 2)
-    return Tiling(queries, keys, stages, resident * target.multiprocessors, one_tile, pdl=False)
+    return Tiling(
+        queries, keys, stages, resident * target.multiprocessors, one_tile, early_launch=False
+    )
