@@ -8,6 +8,8 @@ warpgroups have one role each, and all follow the same items:
     widener    fp8 `full`, 16-bit `free`     fp8 `free`, 16-bit `full`  (fp8 pools only)
     consumer   `full`; `scrubbed`            `free`; `scrubbed` (the first consumer)
 
+Where items come from a queue, everyone waits for `announced` to learn the next one.
+
 A consumer owns 64 queries. It starts q.k for one block and the weighted sum for the block
 before, and does the softmax while the latter runs.
 """
@@ -31,7 +33,6 @@ from pallas_kernels.pipeline import K, Ring, V
 from pallas_kernels.problem import Inputs, Outputs, Problem, Ref
 from pallas_kernels.softmax import Running, Softmax
 from pallas_kernels.tuning import MMA_ROWS, Tiling
-
 
 # By the number of consumers and wideners: a thread's registers in a consumer, a widener and the
 # fetcher. A lone consumer and the fetcher both get the most without asking.
@@ -74,7 +75,7 @@ class _Kernel:
         return self.tiling.queries // MMA_ROWS
 
     def start(self) -> _Cursor:
-        item = Item.read(self.inputs.items, lax.axis_index("worker"))
+        item = Item.read(self.inputs.schedule.items, lax.axis_index("worker"))
         return _Cursor(item, jnp.int32(0), jnp.int32(0))
 
     def advance(self, cursor: _Cursor, *, draw: bool = False) -> _Cursor:
@@ -87,9 +88,11 @@ class _Kernel:
                 plgpu.barrier_arrive(self.shared.announced.at[box])
             plgpu.barrier_wait(self.shared.announced.at[box])
             line = self.tiling.workers + self.shared.tickets[box]
-            line = jnp.minimum(line, self.inputs.items.shape[0] - 1)
+            line = jnp.minimum(line, self.inputs.schedule.items.shape[0] - 1)
         blocks_done = cursor.blocks_done + cursor.item.steps(self.tiling)
-        return _Cursor(Item.read(self.inputs.items, line), cursor.items_done + 1, blocks_done)
+        return _Cursor(
+            Item.read(self.inputs.schedule.items, line), cursor.items_done + 1, blocks_done
+        )
 
     @staticmethod
     def each_item(work: Callable[[_Cursor], _Cursor], cursor: _Cursor) -> _Cursor:
@@ -112,8 +115,8 @@ class _Kernel:
         written = self.each_item(work, self.start()).blocks_done
         plgpu.warp_map(lambda warp: ring.drain(lax.div(warp, jnp.int32(2)), written))
 
-    def widener(self, halves: tuple[Ints | int, ...]) -> None:
-        narrow, wide = self.shared.fp8_ring, self.shared.ring
+    def widener(self, narrow: Ring, halves: tuple[Ints | int, ...]) -> None:
+        wide = self.shared.ring
 
         def work(cursor: _Cursor) -> _Cursor:
             @pl.loop(cursor.blocks_done, cursor.blocks_done + cursor.item.steps(self.tiling))
@@ -200,7 +203,7 @@ class _Kernel:
                 return guess, total[...]
 
             guess, weighted = pl.run_scoped(
-                products, scores_type, plgpu.ACC(weighted.shape, jnp.float32)
+                products, scores_type, plgpu.ACC((MMA_ROWS, problem.head_dim), jnp.float32)
             )
             ring.release(V, n + step - 1)
             return softmax.settle(running, guess, weighted)
@@ -268,7 +271,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         tickets=plgpu.SMEM((boxes,), jnp.int32),
         announced=plgpu.Barrier(num_barriers=boxes),
     )
-    fixed = tiling.one_tile or len(inputs.items) <= tiling.workers + 1
+    fixed = tiling.one_tile or len(inputs.schedule.items) <= tiling.workers + 1
     counter = None if fixed else jax.new_ref(jnp.zeros(1, jnp.int32))
     registers = _REGISTERS.get((consumers, wideners))
 
@@ -282,16 +285,16 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
 
         def role(index: int, work: Callable[[], None]) -> None:
             if registers is not None:
-                action = "decrease" if index else "increase"
-                plgpu.set_max_registers(registers[index], action=action)
+                count = registers[index]
+                plgpu.set_max_registers(count, action="decrease" if index else "increase")
             work()
 
         pl.when(me < consumers)(lambda: role(0, lambda: kernel.consumer(me)))
         pl.when(me == consumers + wideners)(lambda: role(2, kernel.fetcher))
-        if wideners:
+        if shared.fp8_ring is not None:
             halves = (me - consumers,) if wideners == 2 else (K, V)
             pl.when((me >= consumers) & (me < consumers + wideners))(
-                lambda: role(1, lambda: kernel.widener(halves))
+                lambda: role(1, lambda: kernel.widener(shared.fp8_ring, halves))
             )
 
     results = plgpu.kernel(

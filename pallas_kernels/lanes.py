@@ -24,7 +24,8 @@ Layout = Any  # of an array over the threads of a warpgroup
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 # From JAX 0.12 on, inline code must say that it does not write to a kernel's input.
-_READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
+_NO_WRITE: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+_READ_ONLY = plgpu.RefType(**_NO_WRITE)
 
 # Inline code needs lane semantics. The kernels place every barrier themselves.
 COMPILER_PARAMS = plgpu.CompilerParams(
@@ -60,7 +61,7 @@ def _accesses(
     base = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(ref))
     item_bytes = mgpu.bytewidth(ref_type.element_type)
     if len(shape) == 2:
-        rows = rows.broadcast_in_dim(shape, [0], layout)
+        rows = rows.broadcast_in_dim(shape, (0,), layout)
     registers = np.ndenumerate(rows.registers)
     for (index, register), element in zip(registers, layout.thread_idxs(shape), strict=True):
         row = vector.extract(register, [], [0])
@@ -188,14 +189,14 @@ def reciprocal(x: Array, layout: Layout) -> Array:
 
 def any_in_warp(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
     """Whether any flag that this warp holds is set. The four warps may disagree."""
-    scalar = plgpu.ShapeDtypeStruct((), jnp.bool_, layout=_SCALAR)
+    scalar = plgpu.ShapeDtypeStruct((), np.dtype(bool), layout=_SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=scalar)
     def vote(_: Any, flags: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         own = [
             vector.extract(register, [], [i])
             for register in flags.registers.flat
-            for i in range(flags.layout.vector_length)
+            for i in range(layout.to_mgpu().vector_length)
         ]
         result = nvvm.vote_sync(mgpu.c(-1, _int(32)), functools.reduce(arith.ori, own), "any")
         return mgpu.FragmentedArray.splat(result, (), is_signed=False)
@@ -223,7 +224,8 @@ def relabel(x: Array, source: Layout, target: Layout) -> Array:
         tiled = target.to_mgpu()
         registers = np.empty(tiled.registers_shape(x.shape), object)
         for index, register in np.ndenumerate(x.registers):
-            registers[tiled.tiling.tile_indices(x.layout.tiling.untile_indices(index))] = register
+            element = source.to_mgpu().tiling.untile_indices(index)
+            registers[tiled.tiling.tile_indices(element)] = register
         return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=None)
 
     return reorder(x)

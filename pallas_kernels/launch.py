@@ -1,6 +1,8 @@
 """One attention call: schedule the work, run the kernel for this GPU, merge what was split."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,9 +59,26 @@ def paged_attention(
     tiling = tuning.choose(problem, gpu)
     launch = functools.partial(_launch, problem, tiling, gpu.has_wgmma, return_lse)
     # The kernels address whole buffers, so `vmap` runs them once for each member.
-    return jax.custom_batching.sequential_vmap(launch)(
+    return jax.custom_batching.sequential_vmap(functools.partial(_on_own_device, launch))(
         q, pool, block_tables, kv_lens, q_lens, per_head
     )
+
+
+def _on_own_device(launch: Callable[..., Any], *args: Any) -> Any:
+    """Under `shard_map`, hides from the kernels that arrays vary by device: Pallas refuses that."""
+    types = [jax.typeof(x).manual_axis_type for x in jax.tree.leaves(args)]
+    varying = frozenset[str]().union(*(each.varying for each in types))
+    if not varying:
+        return launch(*args)
+
+    def unmarked(*args: Any) -> Any:
+        # With the check off, any operation drops the mark, and this one compiles to nothing.
+        return launch(*jax.tree.map(lambda x: jax.lax.bitcast_convert_type(x, x.dtype), args))
+
+    results = jax.shard_map(
+        unmarked, in_specs=jax.P(), out_specs=jax.P(), axis_names=varying, check_vma=False
+    )(*args)
+    return jax.lax.pcast(results, tuple(varying), to="varying")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -78,14 +97,14 @@ def _launch(
     # Imported late: they name parts of Mosaic GPU that older versions of JAX lack.
     from pallas_kernels import hopper, merge, portable, tiles
 
-    work = schedule.build(problem, tiling, kv_lens, q_lens)
+    work, slots = schedule.build(problem, tiling, kv_lens, q_lens)
     queries, dim = problem.tokens * problem.q_heads, problem.head_dim
-    partials = max(work.slots, 1) * tiles.slot_size(problem, tiling)
+    partials = max(slots, 1) * tiles.slot_size(problem, tiling)
     inputs = Inputs(
         q.reshape(queries, dim),
         pool.reshape(-1, problem.page_size, dim),
         block_tables.reshape(-1),
-        work.items,
+        work,
         *per_head,
     )
     out_types = Outputs(

@@ -18,7 +18,8 @@ PER_QUERY = PRODUCT.reduce(1)
 def swizzled(head_dim: int) -> tuple[Any, ...]:
     """The transforms that let tensor cores read a 16-bit tile from shared memory."""
     columns = math.gcd(head_dim, 64)
-    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)
+    tiling = plgpu.TilingTransform((8, columns))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(2 * columns)  # type: ignore[abstract]
 
 
 def contiguous(columns: int, vector: int | None = None) -> Layout:
@@ -27,7 +28,7 @@ def contiguous(columns: int, vector: int | None = None) -> Layout:
     lanes = math.gcd(columns // vector, 32)
     rows = 32 // lanes
     tiling = plgpu.Tiling(((4 * rows, lanes * vector), (rows, lanes * vector), (vector,)))
-    layout = plgpu.Layout.TILED(
+    layout: Layout = plgpu.Layout.TILED(
         tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1, _check_canonical=False
     )
     canonical = layout.to_mgpu().canonicalize()

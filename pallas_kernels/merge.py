@@ -10,8 +10,7 @@ from jaxtyping import Array
 from pallas_kernels import lanes
 from pallas_kernels.items import Ints, Item, cdiv
 from pallas_kernels.layouts import contiguous, filled, row_numbers, spread
-from pallas_kernels.problem import Outputs, Problem, Ref
-from pallas_kernels.schedule import Schedule
+from pallas_kernels.problem import Outputs, Problem, Ref, Schedule
 from pallas_kernels.softmax import LOG2_E, NO_SCORE, normaliser
 from pallas_kernels.tiles import slot_size
 from pallas_kernels.tuning import Tiling
@@ -93,13 +92,7 @@ def run(
         grid=grid,
         grid_names=("merge", "queries"),
         compiler_params=lanes.COMPILER_PARAMS,
-    )(
-        schedule.items,
-        schedule.merges,
-        schedule.real_tokens,
-        outputs.partial_out,
-        outputs.partial_lse,
-    )
+    )(*schedule, outputs.partial_out, outputs.partial_lse)
     # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that
     # it updates its operands in place.
     return lax.optimization_barrier(jax.tree.map(jax.freeze, (out_ref, lse_ref)))

@@ -71,7 +71,7 @@ def fetch(
     def _(warp: Ints) -> None:
         half, offset = div(warp, 2), rem(warp, 2) * (pieces * piece)
 
-        def source(key: Ints) -> tuple[Ints, Ints]:
+        def source(key: Ints) -> tuple[Ints, Ints | int]:
             entry = jnp.minimum(div(key, problem.page_size), problem.width - 1)
             page = inputs.block_tables[item.row * problem.width + entry]
             wanted = (key < item.key_stop) & (page >= 0) & (page < problem.pages)

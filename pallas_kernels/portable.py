@@ -95,7 +95,7 @@ class _Kernel:
         tiles.store_result(
             problem, tiling, self.inputs, self.outputs, item, 0, weighted, running, self.q
         )
-        return Item.read(self.inputs.items, item.successor)
+        return Item.read(self.inputs.schedule.items, item.successor)
 
 
 def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) -> Outputs:
@@ -109,7 +109,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
 
     def paged_attention(inputs: Inputs, *rest: Ref) -> None:
         kernel = _Kernel(problem, tiling, inputs, Outputs(*rest[:-3]), *rest[-3:])
-        first = Item.read(inputs.items, lax.axis_index("worker"))
+        first = Item.read(inputs.schedule.items, lax.axis_index("worker"))
         lax.while_loop(lambda item: item.queries > 0, kernel.attend, first)
 
     ring = plgpu.SMEM((tiling.stages, tiling.keys, dim), problem.dtype, transforms=swizzled(dim))
@@ -119,7 +119,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         out_type=tuple(out_types),
         scratch_types=[q, ring, ring],
         # A queue gets a thread block for each line, and the hardware hands them out.
-        grid=(tiling.workers if tiling.one_tile else len(inputs.items),),
+        grid=(tiling.workers if tiling.one_tile else len(inputs.schedule.items),),
         grid_names=("worker",),
         compiler_params=lanes.COMPILER_PARAMS,
     )(inputs)

@@ -37,13 +37,23 @@ class Problem:
         return self.max_q_len * self.group
 
 
+class Schedule(NamedTuple):
+    """Worker `w` starts at line `w` of `items`, and the last line is always empty."""
+
+    items: Ref  # [lines, fields of an Item]
+    merges: Ref  # [merges, 3]: a line of each split tile, its first slot, its number of parts
+    real_tokens: Ref  # [1]; the rest of the token axis is padding
+
+
 class Inputs(NamedTuple):
     """What a kernel reads, as arrays outside it and as references inside."""
 
     q: Ref  # [tokens * q_heads, head_dim]
     pool: Ref  # [pages * 2 * kv_heads, page_size, head_dim]
     block_tables: Ref  # [rows * width]
-    items: Ref  # the schedule
+    # The merge kernel reads its part of this without waiting for the kernel just before it, so
+    # all of it must be an input here, and thereby be finished earlier.
+    schedule: Schedule
     scale: Ref | None  # [kv_heads], with K's scale folded in
     v_scale: Ref | None  # [kv_heads]
     alibi_slopes: Ref | None  # [q_heads]

@@ -12,22 +12,13 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from pallas_kernels.items import Ints, Item, cdiv, div, piece_size, rem
-from pallas_kernels.problem import Problem
+from pallas_kernels.problem import Problem, Schedule
 from pallas_kernels.tuning import MMA_ROWS, Tiling
 
 _SLOTS_PER_WORKER = 4  # bounds the workspace for partial results
 _ITEM_COST = 1.0  # of starting and finishing an item, in blocks of keys
 _SPLIT_COST = 1.5  # of writing and merging a partial result, likewise
 _MIN_PART = 2  # blocks; shorter parts cost more than they save
-
-
-class Schedule(NamedTuple):
-    """Worker `w` starts at line `w` of `items`, and the last line is always empty."""
-
-    items: Int32[Array, "lines fields"]
-    merges: Int32[Array, "merges 3"]  # a line of each split tile, its first slot, its parts
-    real_tokens: Int32[Array, "1"]  # the rest of the token axis is padding
-    slots: int
 
 
 class _Rows(NamedTuple):
@@ -181,31 +172,26 @@ def _queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, i
     )
     total, narrow = item_ends[-1], narrow_ends[-1]
 
-    def describe(rank: Ints) -> Item:
-        row = _locate(item_ends, rank)
-        count, cuts = jnp.maximum(_take(tiles, row), 1), _take(parts, row)
-        index = rank - _take(item_ends - items, row)
-        group, tile = div(index, count), count - 1 - rem(index, count)
-        head, part = div(group, cuts), rem(group, cuts)
-        item = _tile(problem, tiling, rows.take(row), head, tile * size)
-        blocks = cdiv(item.steps(tiling), cuts)
-        slot = _take(slot_ends - items, row) + (head * count + tile) * cuts + part
-        return _cut(item, tiling, part * blocks, blocks)._replace(
-            queries=jnp.where(rank < total, item.queries, 0),
-            part=part,
-            slot=jnp.where(cuts > 1, slot, -1),
-        )
-
     line = jnp.arange(max(max_tiles + slots, tiling.workers) + 1, dtype=jnp.int32)
-    item = describe(_interleave(line, total - narrow, narrow))._replace(successor=line[-1])
-
-    # Each split tile's first part enters itself in the list of merges.
     rank = _interleave(line, total - narrow, narrow)
     row = _locate(item_ends, rank)
-    cuts = _take(parts, row)
-    merge = _take(merge_ends - heads * tiles, row) + div(
-        item.slot - _take(slot_ends - items, row), cuts
+    count, cuts = jnp.maximum(_take(tiles, row), 1), _take(parts, row)
+    # Within a row: head by head, then part by part, then from the last tile to the first.
+    index = rank - _take(item_ends - items, row)
+    head, part = div(index, count * cuts), rem(div(index, count), cuts)
+    tile = count - 1 - rem(index, count)
+    item = _tile(problem, tiling, rows.take(row), head, tile * size)
+    blocks = cdiv(item.steps(tiling), cuts)
+    slot = _take(slot_ends - items, row) + (head * count + tile) * cuts + part
+    item = _cut(item, tiling, part * blocks, blocks)._replace(
+        queries=jnp.where(rank < total, item.queries, 0),
+        part=part,
+        slot=jnp.where(cuts > 1, slot, -1),
+        successor=line[-1],
     )
+
+    # Each split tile's first part enters itself in the list of merges.
+    merge = _take(merge_ends - heads * tiles, row) + head * count + tile
     opens = (item.queries > 0) & (item.slot >= 0) & (item.part == 0)
     merges = jnp.zeros((max(slots // 2, 1), 3), jnp.int32)
     merges = merges.at[jnp.where(opens, merge, len(merges))].set(
@@ -216,7 +202,8 @@ def _queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, i
 
 def build(
     problem: Problem, tiling: Tiling, kv_lens: Int32[Array, "rows"], q_lens: Int32[Array, "rows"]
-) -> Schedule:
+) -> tuple[Schedule, int]:
+    """The schedule, and how many slots for partial results it may use."""
     kv_lens = jnp.clip(kv_lens, 0, problem.width * problem.page_size)
     wanted = jnp.clip(q_lens, 0, problem.tokens)
     starts = jnp.minimum(jnp.cumsum(wanted) - wanted, problem.tokens)
@@ -225,4 +212,4 @@ def build(
     row = jnp.arange(kv_lens.size, dtype=jnp.int32)
     rows = _Rows(row, starts, kv_lens - wanted, q_lens * problem.group, kv_lens)
     items, merges, slots = (_equal_shares if tiling.one_tile else _queue)(problem, tiling, rows)
-    return Schedule(items, merges, (starts + q_lens)[-1:], slots)
+    return Schedule(items, merges, (starts + q_lens)[-1:]), slots

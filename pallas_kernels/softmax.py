@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -70,7 +70,7 @@ class Softmax:
         self.position = item.position(problem, query)
         self.first_position = item.position(problem, first)
         self.last_position = item.position(problem, first + count - 1)
-        self.scale = problem.scale if inputs.scale is None else inputs.scale[item.kv_head]
+        self.scale: Any = problem.scale if inputs.scale is None else inputs.scale[item.kv_head]
         # Only a positive constant can wait until after the mask and the maximum.
         factor = problem.soft_cap or problem.scale or 0
         self.factor = factor * LOG2_E if factor > 0 and inputs.alibi_slopes is None else None

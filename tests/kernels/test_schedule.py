@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 
 import jax
 import numpy as np
@@ -31,7 +30,7 @@ _build = jax.jit(schedule.build, static_argnums=(0, 1))
 def runs(problem, kv_lens, q_lens):
     """The items that each worker, or each draw from the queue, gets; and the schedule."""
     tiling = tuning.choose(problem, H100)
-    work = jax.device_get(_build(problem, tiling, np.int32(kv_lens), np.int32(q_lens)))
+    work, slots = jax.device_get(_build(problem, tiling, np.int32(kv_lens), np.int32(q_lens)))
     items = [Item(*map(int, line)) for line in work.items]
     assert items[-1].queries == 0
     result = []
@@ -43,7 +42,7 @@ def runs(problem, kv_lens, q_lens):
     if not tiling.one_tile:
         live = [bool(run) for run in result]
         assert live == sorted(live, reverse=True), "a gap would end the queue early"
-    return result, items, work, tiling
+    return result, items, work, slots, tiling
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -54,7 +53,7 @@ def test_every_query_meets_its_keys_once(name, seed):
     q_lens = rng.integers(1, longest + 1, 24) * (rng.random(24) < rng.random())
     q_lens = np.where(np.cumsum(q_lens) <= problem.tokens, q_lens, 0)
     kv_lens = q_lens + (2 ** rng.uniform(0, 15.9, 24)).astype(int) - 1
-    by_worker, items, work, _ = runs(problem, kv_lens, q_lens)
+    by_worker, items, work, num_slots, _ = runs(problem, kv_lens, q_lens)
 
     tiles = collections.defaultdict(list)
     for item in (item for run in by_worker for item in run):
@@ -83,7 +82,7 @@ def test_every_query_meets_its_keys_once(name, seed):
             assert merges.pop(key) == (tile.slot, len(parts))
             assert [item.slot - tile.slot for item in parts] == list(range(len(parts)))
     assert not merges
-    assert len(set(slots)) == len(slots) and all(0 <= slot < work.slots for slot in slots)
+    assert len(set(slots)) == len(slots) and all(0 <= slot < num_slots for slot in slots)
     assert (covered == (q_lens * problem.group)[:, None]).all()
     assert work.real_tokens == q_lens.sum()
 
@@ -114,7 +113,7 @@ def test_work_follows_the_window():
 def test_workspace_does_not_grow_with_the_pool_or_the_table(problem):
     def sizes(problem):
         lens = np.zeros(24, np.int32)
-        build = functools.partial(schedule.build, problem, tuning.choose(problem, H100))
-        return jax.eval_shape(lambda: (work := build(lens, lens), np.empty(work.slots)))
+        work, slots = _build(problem, tuning.choose(problem, H100), lens, lens)
+        return [array.shape for array in work], int(slots)
 
     assert sizes(problem) == sizes(dataclasses.replace(problem, pages=10**6, width=10**5))
