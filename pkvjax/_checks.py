@@ -1,5 +1,6 @@
 """Argument checks shared by the whole package."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -53,7 +54,7 @@ def int_array(name: str, value: Any, *axes: str) -> jax.Array:
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} must hold integers, got dtype {array.dtype}. Cast it to int32.")
     _check_rank(name, array, axes)
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), _outside_shard_map(array):
         if array.size and not np.can_cast(array.dtype, np.int32):
             array = _fit_int32(name, array)
         return jnp.asarray(array, jnp.int32)
@@ -74,6 +75,13 @@ def check_instance(name: str, value: Any, kind: type, fix: str) -> None:
     """Raises unless `value` is a `kind`. `fix` says how to make one."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}. {fix}")
+
+
+def _outside_shard_map(value: Any) -> contextlib.AbstractContextManager[Any]:
+    """Lets a constant be computed now: the mesh inside `shard_map` has no devices to do it on."""
+    if is_concrete(value) and jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    return contextlib.nullcontext()
 
 
 def _as_array(name: str, value: Any) -> Any:

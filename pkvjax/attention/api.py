@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pkvjax._checks import check_instance, float_array
-from pkvjax.attention.dispatch import choose_forward
+from pkvjax._sharding import Split, per_shard, varying_alike
+from pkvjax.attention.dispatch import Forward, choose_forward
 from pkvjax.attention.gradient import differentiable
 from pkvjax.attention.options import ScoreOptions
 from pkvjax.cache.batch import Batch, check_pages_exist
@@ -55,8 +56,17 @@ def paged_attention(
     if batch.num_tokens == 0 or batch.block_tables.size == 0:
         out, lse = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32)
     else:
-        out, lse = differentiable(forward, bool(return_lse), q, pages, batch, options)
+        split = Split.of_pool(pages.data, q)
+        out, lse = _attend(
+            q, pages, batch, options, split=split, forward=forward, lse=bool(return_lse)
+        )
     return (out, lse) if return_lse else out
+
+
+@per_shard(whole=[2], head_axis=1)
+def _attend(*args: Any, forward: Forward, lse: bool) -> tuple[Array, Any]:
+    # Under shard_map, the gradient of an input that devices share is then summed over them.
+    return differentiable(forward, lse, *varying_alike(args))
 
 
 def _checked_queries(

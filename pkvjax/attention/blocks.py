@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreOptions
 from pkvjax.attention.tiling import Tiling
 from pkvjax.cache.batch import Batch, spread
@@ -69,7 +70,8 @@ def fold_blocks(
         return start + tiling.blocks, step(carry, blocks)
 
     num_blocks = tiles.end_block[-1]
-    return jax.lax.while_loop(lambda state: state[0] < num_blocks, body, (jnp.int32(0), carry))[1]
+    start = varying_alike((jnp.int32(0), carry), num_blocks)
+    return jax.lax.while_loop(lambda state: state[0] < num_blocks, body, start)[1]
 
 
 def _cut_tiles(batch: Batch, page_size: int, window: int | None, tiling: Tiling) -> _Tiles:

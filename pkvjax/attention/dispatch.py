@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from pkvjax._sharding import Split, open_axes, per_shard
 from pkvjax.attention import xla
 from pkvjax.attention.options import ScoreOptions
 from pkvjax.cache.batch import Batch
@@ -41,6 +42,11 @@ def choose_forward(implementation: str | None, q: Array, pages: KVPages) -> Forw
         return _xla
 
     reason = _why_unsupported(q.dtype, pages.dtype, pages.head_dim, pages.page_size)
+    if isinstance(pages.data, jax.core.Tracer) and len(axes := open_axes(pages.data, q)) > 1:
+        reason = (
+            f"under jit there is no telling which of the Auto mesh axes {axes} divide the pool's "
+            "heads; make the axes Explicit, or call it inside jax.shard_map"
+        )
     if moved_to_cpu:
         reason = "q or the pool is on a CPU device"
     if implementation == "pallas":
@@ -93,8 +99,15 @@ def _xla(return_lse: bool, *args: Any) -> tuple[Array, Any]:
     return out, lse if return_lse else None
 
 
-def _kernels(
-    return_lse: bool, q: Array, pages: KVPages, batch: Batch, options: ScoreOptions
+def _kernels(return_lse: bool, q: Array, pages: KVPages, *args: Any) -> tuple[Array, Any]:
+    # XLA cannot divide a kernel, so on Auto axes it would gather the whole pool for it.
+    split = Split.over_auto_axes(pages.data, q)
+    return _launch(q, pages, *args, split=split, return_lse=return_lse)
+
+
+@per_shard(whole=[2], head_axis=1)
+def _launch(
+    q: Array, pages: KVPages, batch: Batch, options: ScoreOptions, *, return_lse: bool
 ) -> tuple[Array, Any]:
     import pallas_kernels
 

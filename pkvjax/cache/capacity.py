@@ -6,10 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Int
 
 from pkvjax._checks import INT32_MAX, is_concrete
+from pkvjax._sharding import num_shards
 from pkvjax.cache.table import PageTable, pages_for
 
 MAX_SEQ_LEN = 2**28
@@ -37,17 +39,19 @@ def page_bytes(
     return num_layers * 2 * num_kv_heads * page_size * head_dim * jnp.dtype(dtype).itemsize
 
 
-def check_memory(num_pages: int, page_bytes: int, fix: str) -> None:
-    """Refuses a cache that the default device cannot hold. A trace allocates nothing."""
+def check_memory(num_pages: int, page_bytes: int, fix: str, mesh: Mesh | None = None) -> None:
+    """Refuses a cache that its devices cannot hold. A trace allocates nothing."""
     probe = jax.device_put(0)
     if not is_concrete(probe):
         return
-    (device,) = probe.devices()
+    device = min(probe.devices() if mesh is None else mesh.local_devices, key=lambda d: d.id)
+    page_bytes //= num_shards(mesh)
     available = free_bytes(device)
     if available is not None and num_pages * page_bytes > available:
         raise MemoryError(
             f"The cache needs {format_bytes(num_pages * page_bytes)} ({num_pages} pages of "
-            f"{format_bytes(page_bytes)}), but {device} has {format_bytes(available)} available, "
+            f"{format_bytes(page_bytes)}){'' if mesh is None else ' on each device'}, but "
+            f"{device} has {format_bytes(available)} available, "
             f"enough for {available // page_bytes} pages. {fix}"
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from pkvjax._checks import int_array, is_concrete
+from pkvjax._sharding import Split, per_shard
 from pkvjax.cache.pages import KVPages, with_data
 
 Pools = TypeVar("Pools")
@@ -29,9 +30,10 @@ def copy_blocks(pages: Pools, src: Int[Array, " pairs"], dst: Int[Array, " pairs
     if src.size == 0:
         return pages
     datas = [pool.data for pool in pools]
-    return with_datas(pages, _copy(datas, src, dst))
+    return with_datas(pages, _copy(datas, src, dst, split=split_of(datas)))
 
 
+@per_shard(whole=[1, 2], head_axis=2)
 @jax.jit
 def _copy(datas: list[Array], src: Array, dst: Array) -> list[Array]:
     num_pages = min(len(data) for data in datas)
@@ -108,6 +110,18 @@ def pools_in(name: str, tree: Any) -> list[KVPages]:
             "Wrap an array with KVPages(data)."
         )
     return pools
+
+
+def split_of(datas: list[Array]) -> Split | None:
+    """How pools that are handled in one call are divided over devices."""
+    splits = {Split.of_pool(data) for data in datas}
+    if None in splits:
+        return None
+    if len(splits) > 1:
+        raise ValueError(
+            "The pools are not all sharded alike. Give them one sharding, or a call each."
+        )
+    return splits.pop()
 
 
 def with_datas(tree: Pools, datas: list[Array]) -> Pools:

@@ -14,6 +14,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, UInt32
 
+from pkvjax._sharding import varying_alike
+
 KEY_WORDS = 4
 _BLOCK_WORDS = 16
 _FAN_IN = _BLOCK_WORDS // KEY_WORDS
@@ -72,7 +74,8 @@ def _compress(chain: Array, block: Array, size: Array, is_last: Array) -> Array:
     flags = jnp.array([size, 0, jnp.where(is_last, ~np.uint32(0), 0), 0], jnp.uint32)
     fixed = [jnp.broadcast_to(row[:, None], chain[:4].shape) for row in (_IV[:4], _IV[4:] ^ flags)]
     orders = np.column_stack([_SCHEDULE.reshape(-1, 8), np.resize([1, -1], 2 * len(_SCHEDULE))])
-    (a, b, c, d), _ = jax.lax.scan(half_round, [chain[:4], chain[4:], *fixed], jnp.asarray(orders))
+    state = varying_alike([chain[:4], chain[4:], *fixed])
+    (a, b, c, d), _ = jax.lax.scan(half_round, state, jnp.asarray(orders))
     return chain ^ jnp.concatenate([a ^ c, b ^ d])
 
 
@@ -86,6 +89,7 @@ def blake2s(
     sizes = jnp.minimum(4 * _BLOCK_WORDS * jnp.arange(1, len(blocks) + 1, dtype=jnp.uint32), size)
     header = jnp.array([0x01010000 | 4 * KEY_WORDS, 0, 0, jnp.uint32(depth) << 16], jnp.uint32)
     chain = jnp.concatenate([jnp.broadcast_to(header[:, None], (4, n)), salt]) ^ _IV[:, None]
+    chain = varying_alike(chain, blocks)
     chain, _ = jax.lax.scan(
         lambda chain, step: (_compress(chain, *step), None), chain, (blocks, sizes, sizes == size)
     )

@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
-from pkvjax.cache.copy import exact_view, put_pages, take_pages
+from pkvjax._sharding import is_tracing, per_shard, varying_alike
+from pkvjax.cache.copy import exact_view, put_pages, split_of, take_pages
 
 Space = jax.memory.Space
 
@@ -47,7 +48,8 @@ def take(datas: list[Array], ids: Any) -> list[Array]:
         # JAX does not know that a view reads its pool, and might free the pool meanwhile.
         return jax.block_until_ready(staged)
     staged = [jnp.zeros((ids.size, *data.shape[1:]), data.dtype) for data in datas]
-    return _copy_slices(datas, moved(staged, "device", like=datas), ids, jnp.arange(ids.size))
+    staged = moved(staged, "device", like=datas)
+    return _copy_slices(datas, staged, ids, jnp.arange(ids.size), split=split_of(datas))
 
 
 def put(datas: list[Array], ids: Any, staged: list[Array], *, donate: bool) -> list[Array]:
@@ -55,7 +57,7 @@ def put(datas: list[Array], ids: Any, staged: list[Array], *, donate: bool) -> l
     if not donate and not _is_traced(datas):
         datas = jax.device_put(datas, may_alias=False)
     if not _can_map(datas, ids, staged):
-        return _copy_slices(staged, datas, jnp.arange(ids.size), ids)
+        return _copy_slices(staged, datas, jnp.arange(ids.size), ids, split=split_of(datas))
     # Donation leaves no other array, and no pending computation, that could see the memory change.
     datas = list(_donation(tuple(data.sharding for data in datas))(tuple(datas)))
     results = []
@@ -70,8 +72,7 @@ def _is_traced(*trees: Any) -> bool:
 
 
 def _can_map(datas: list[Array], *others: Any) -> bool:
-    # A fresh array is a tracer under jit, even where every argument is a constant.
-    return not _is_traced(datas, others, jax.device_put(0)) and all(
+    return not (_is_traced(datas, others) or is_tracing()) and all(
         [device.platform for device in data.devices()] == ["gpu"]
         and data.sharding.memory_kind == "pinned_host"
         and data.nbytes // len(data) % 4 == 0
@@ -117,6 +118,7 @@ def _updated(data: Array, result: Array) -> Array:
     return jax.device_put(result.view(data.dtype).reshape(data.shape), data.sharding)
 
 
+@per_shard(whole=[2, 3], head_axis=2, donate=[1])
 @functools.partial(jax.jit, donate_argnames="targets")
 def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Array) -> list[Array]:
     """Copies page by page between memory spaces, skipping pairs outside the pools."""
@@ -141,5 +143,6 @@ def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Ar
             targets = [copy(*pools, i) for pools in zip(sources, targets, strict=True)]
         return targets
 
+    targets = varying_alike(targets, sources, src, dst)
     targets = jax.lax.fori_loop(0, -(-valid.sum() // pairs_per_trip), trip, targets)
     return [target.view(dtype) for target, dtype in zip(targets, dtypes, strict=True)]

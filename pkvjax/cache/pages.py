@@ -7,10 +7,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pkvjax._checks import is_concrete, positive_int
+from pkvjax._sharding import made_in_shards, num_shards, placed
 
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 _DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32), FP8)
@@ -55,8 +57,12 @@ class KVPages:
         dtype: DTypeLike = jnp.bfloat16,
         k_scale: Any = None,
         v_scale: Any = None,
+        mesh: Mesh | None = None,
     ) -> Self:
-        """Allocates a pool of zeros."""
+        """Allocates a pool of zeros.
+
+        With a `mesh`, the KV heads are divided over its axis `"model"`, or over its only axis.
+        """
         shape = (
             positive_int("num_pages", num_pages),
             2,
@@ -65,7 +71,12 @@ class KVPages:
             positive_int("head_dim", head_dim),
         )
         _check_dtype(dtype)
-        return cls(jnp.zeros(shape, dtype), k_scale=k_scale, v_scale=v_scale)
+        num_shards(mesh, num_kv_heads=shape[2])
+        data = made_in_shards(jnp.zeros, mesh, 2, shape=shape, dtype=jnp.dtype(dtype))
+        pages = cls(data, k_scale=k_scale, v_scale=v_scale)
+        # Whole, so that every process can read them.
+        scales = jax.tree.map(lambda scale: placed(scale, mesh), (pages.k_scale, pages.v_scale))
+        return cls.tree_unflatten(None, (data, *scales))
 
     @property
     def num_pages(self) -> int:

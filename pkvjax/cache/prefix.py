@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
+from pkvjax._sharding import varying_alike
 from pkvjax.cache.hashing import page_keys
 from pkvjax.cache.table import Failure, PageTable, Reason, at_pages, failure_if, relist
 
@@ -36,7 +37,7 @@ def _find(
         )
 
     first = jnp.zeros(keys.shape[:2], jnp.int32)
-    bounds = first, first + (table.num_pages - 1)
+    bounds = varying_alike((first, first + (table.num_pages - 1)), keys, high)
     pages = ids[jax.lax.fori_loop(0, table.num_pages.bit_length(), halve, bounds)[0]]
     return jnp.where(table.published[pages] & (table.keys[pages] == keys).all(-1), pages, -1)
 

@@ -9,16 +9,19 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._checks import check_instance, is_concrete, positive_int
+from pkvjax._sharding import num_shards, placed
 from pkvjax.cache import arguments, capacity, prefix
 from pkvjax.cache import table as tables
 from pkvjax.cache.batch import Batch, static_sizes
 from pkvjax.cache.copy import copy_blocks
 from pkvjax.cache.hashing import Salt
 from pkvjax.cache.pages import KVPages
+from pkvjax.cache.swap import read_pages
 from pkvjax.cache.swapped_row import SwappedRow, restore_row, save_row
 from pkvjax.cache.table import Failure, PageTable
 from pkvjax.cache.write import write_kv
@@ -60,8 +63,9 @@ class KVCache:
         dtype: DTypeLike = jnp.bfloat16,
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
+        mesh: Mesh | None = None,
     ) -> KVCache:
-        """Allocates an empty cache on the default device.
+        """Allocates an empty cache, on the default device or as `KVPages.create` does on `mesh`.
 
         A `float8_e4m3fn` cache stores `value / scale`. `k_scale` and `v_scale` broadcast to
         [layers, kv_heads] and default to 1.
@@ -75,7 +79,10 @@ class KVCache:
         }
         capacity.check_limits(**sizes)
         size = capacity.page_bytes(num_layers, num_kv_heads, head_dim, dtype, sizes["page_size"])
-        capacity.check_memory(sizes["num_pages"], size, "Lower num_pages or use a narrower dtype.")
+        num_shards(mesh, num_kv_heads=num_kv_heads)
+        capacity.check_memory(
+            sizes["num_pages"], size, "Lower num_pages or use a narrower dtype.", mesh
+        )
         k_scales = arguments.layer_scales("k_scale", k_scale, num_layers, num_kv_heads)
         v_scales = arguments.layer_scales("v_scale", v_scale, num_layers, num_kv_heads)
         layers = tuple(
@@ -87,10 +94,11 @@ class KVCache:
                 dtype=dtype,
                 k_scale=k,
                 v_scale=v,
+                mesh=mesh,
             )
             for k, v in zip(k_scales, v_scales, strict=True)
         )
-        return cls(layers, PageTable.create(**sizes))
+        return cls(layers, jax.tree.map(lambda x: placed(x, mesh), PageTable.create(**sizes)))
 
     @property
     def lengths(self) -> Int[Array, " rows"]:
@@ -245,7 +253,7 @@ class KVCache:
         length = np.asarray(self.lengths)[row]
         ids = np.asarray(self.block_tables)[row, : tables.pages_for(int(length), self.page_size)]
         # Only whole pages are taken on the device, since every new shape there is a compilation.
-        held = np.asarray(pages.data[ids]).transpose(1, 0, 3, 2, 4)
+        held = read_pages(pages, ids).transpose(1, 0, 3, 2, 4)
         k, v = held.reshape(2, -1, pages.num_kv_heads, pages.head_dim)[:, :length]
         if pages.k_scale is not None:
             k = k.astype(np.float32) * np.asarray(pages.k_scale)[:, None]

@@ -5,15 +5,18 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 from jaxtyping import Array, Int
 
 from pkvjax._checks import is_concrete
+from pkvjax._sharding import per_shard
 from pkvjax.cache import host
 from pkvjax.cache.copy import (
     Pools,
     checked_pairs,
     pools_in,
     put_pages,
+    split_of,
     take_pages,
     valid_destinations,
     with_datas,
@@ -49,24 +52,38 @@ def swap_blocks(
     if src.size == 0:
         return target
     reading, writing = [pool.data for pool in sources], [pool.data for pool in targets]
-    staged = host.take(reading, src) if host.holds("source", reading) else _take(reading, src)
+    if host.holds("source", reading):
+        staged = host.take(reading, src)
+    else:
+        staged = take_from_each(reading, src, split=split_of(reading))
     staged = host.moved(staged, "device", like=writing)
     if host.holds("target", writing):
         return with_datas(target, host.put(writing, dst, staged, donate=donate))
-    return with_datas(target, (_put_in_place if donate else _put)(writing, dst, staged))
+    put = _put_in_place if donate else _put
+    return with_datas(target, put(writing, dst, staged, split=split_of(writing)))
 
 
+@per_shard(whole=[1], head_axis=2)
 @jax.jit
-def _take(datas: list[Array], ids: Array) -> list[Array]:
+def take_from_each(datas: list[Array], ids: Array) -> list[Array]:
+    """The pages `ids` of each pool."""
     return [take_pages(data, ids) for data in datas]
 
 
-@jax.jit
-def _put(datas: list[Array], ids: Array, staged: list[Array]) -> list[Array]:
+def _put_in_each(datas: list[Array], ids: Array, staged: list[Array]) -> list[Array]:
     return [put_pages(data, ids, pages) for data, pages in zip(datas, staged, strict=True)]
 
 
-_put_in_place = jax.jit(_put, donate_argnums=0)
+_put = per_shard(whole=[1], head_axis=2)(jax.jit(_put_in_each))
+_put_in_place = per_shard(whole=[1], head_axis=2, donate=[0])(
+    jax.jit(_put_in_each, donate_argnums=0)
+)
+
+
+def read_pages(pages: KVPages, ids: np.ndarray) -> np.ndarray:
+    """The pages `ids` of a pool, whole, even if other processes hold some of their heads."""
+    (taken,) = take_from_each([pages.data], ids, split=split_of([pages.data]))
+    return np.asarray(taken) if is_concrete(taken) else process_allgather(taken, tiled=True)
 
 
 def check_alike(sources: Sequence[KVPages], targets: Sequence[KVPages]) -> None:

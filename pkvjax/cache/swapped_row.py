@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import is_concrete
+from pkvjax._sharding import Split, per_shard
 from pkvjax.cache import host
-from pkvjax.cache.copy import put_pages, take_pages, with_datas
+from pkvjax.cache.copy import put_pages, split_of, take_pages, with_datas
 from pkvjax.cache.pages import KVPages
 from pkvjax.cache.swap import check_alike
 from pkvjax.cache.table import (
@@ -49,7 +50,7 @@ def save_row(layers: Layers, table: PageTable, row: int | Array) -> SwappedRow:
     if is_concrete(table.lengths, row):
         length = int(np.asarray(table.lengths)[row])
         count = min(count, _rounded(pages_for(length, table.page_size)))
-    saved = _gather(layers, table, row, count)
+    saved = _gather(layers, table, row, count, split_of([pool.data for pool in layers]))
     return replace(saved, _data=host.moved(saved._data, "pinned_host", like=saved._data))
 
 
@@ -59,17 +60,25 @@ def _rounded(count: int) -> int:
     return max(-(-count // step), 1) * step
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _gather(layers: Layers, table: PageTable, row: Array, count: int) -> SwappedRow:
+@functools.partial(jax.jit, static_argnames=("count", "split"))
+def _gather(
+    layers: Layers, table: PageTable, row: Array, count: int, split: Split | None
+) -> SwappedRow:
     chosen = jnp.arange(table.lengths.size) == row
     length, written = (jnp.where(chosen, n, 0).max() for n in (table.lengths, table.written))
     ids = table.block_tables[row, :count]
-    datas = [take_pages(pool.data, ids) for pool in layers]
-    # Concatenated as integers, whose bits no back end touches.
-    bits = jnp.concatenate([data.view(f"uint{8 * data.dtype.itemsize}") for data in datas])
+    data = _end_to_end([pool.data for pool in layers], ids, split=split)
     # Copies outlive a donation of the cache.
     scales = jax.tree.map(jnp.copy, tuple((pool.k_scale, pool.v_scale) for pool in layers))
-    return SwappedRow(length, bits.view(layers[0].dtype), scales, written, jnp.copy(table.epoch))
+    return SwappedRow(length, data, scales, written, jnp.copy(table.epoch))
+
+
+@per_shard(whole=[1], head_axis=2)
+def _end_to_end(datas: list[Array], ids: Array) -> Array:
+    taken = [take_pages(data, ids) for data in datas]
+    # Concatenated as integers, whose bits no back end touches.
+    bits = jnp.concatenate([data.view(f"uint{8 * data.dtype.itemsize}") for data in taken])
+    return bits.view(datas[0].dtype)
 
 
 def restore_row(
@@ -82,7 +91,8 @@ def restore_row(
     count = min(len(data) // len(layers), table.block_tables.shape[1])
     table, dst, failure = _reserve(table, saved.length, saved._written, saved._epoch, row, count)
     raise_failure(failure)
-    datas = (_scatter_in_place if donate else _scatter)([pool.data for pool in layers], data, dst)
+    datas = [pool.data for pool in layers]
+    datas = (_scatter_in_place if donate else _scatter)(datas, data, dst, split=split_of(datas))
     return with_datas(layers, datas), table
 
 
@@ -100,8 +110,7 @@ def _reserve(
     return replace(table, written=written), dst, failure
 
 
-@jax.jit
-def _scatter(datas: list[Array], saved: Array, dst: Array) -> list[Array]:
+def _deal_out(datas: list[Array], saved: Array, dst: Array) -> list[Array]:
     pages = len(saved) // len(datas)
     return [
         put_pages(data, dst, take_pages(saved, layer * pages + jnp.arange(dst.size)))
@@ -109,4 +118,7 @@ def _scatter(datas: list[Array], saved: Array, dst: Array) -> list[Array]:
     ]
 
 
-_scatter_in_place = jax.jit(_scatter, donate_argnums=0)
+_scatter = per_shard(whole=[2], head_axis=2)(jax.jit(_deal_out))
+_scatter_in_place = per_shard(whole=[2], head_axis=2, donate=[0])(
+    jax.jit(_deal_out, donate_argnums=0)
+)

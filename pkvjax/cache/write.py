@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import check_instance, float_array, int_array, is_concrete
+from pkvjax._sharding import Split, per_shard, varying_alike
 from pkvjax.cache.batch import Batch, check_pages_exist, locate_tokens
 from pkvjax.cache.pages import FP8, KVPages, check_head_dim, with_data
 
@@ -44,7 +45,7 @@ def write_kv(
         )
     if num_tokens == 0 or (isinstance(where, Batch) and where.block_tables.size == 0):
         return pages
-    return with_data(pages, _write(pages, k, v, where))
+    return with_data(pages, _write(pages, k, v, where, split=Split.of_pool(pages.data)))
 
 
 def _checked(name: str, value: Any, pages: KVPages) -> Float[Array, "tokens kv_heads head_dim"]:
@@ -70,12 +71,14 @@ def _checked_slots(where: Any, pages: KVPages) -> Int[Array, " tokens"]:
     return slots
 
 
+@per_shard(whole=[3], head_axis=2)
 @jax.jit
 def _write(pages: KVPages, k: Array, v: Array, where: Batch | Array) -> Array:
     page, offset = _destinations(where, pages.page_size)
     new = jnp.stack([_stored(k, pages.k_scale, pages), _stored(v, pages.v_scale, pages)], axis=1)
     widens = jax.default_backend() == "cpu" and pages.dtype in _WIDENED_BY_CPU_SCATTER
-    return (_store_bits if widens else _scatter)(pages.data, page, offset, new)
+    operands = varying_alike((pages.data, page, offset, new))
+    return (_store_bits if widens else _scatter)(*operands)
 
 
 def _scatter(data: Array, page: Array, offset: Array, new: Array) -> Array:

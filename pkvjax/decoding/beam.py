@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._checks import is_concrete, positive_int
+from pkvjax._sharding import varying_alike
 from pkvjax.cache.sequences import KVCache, failed, rearranged
 from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
 from pkvjax.decoding.sampling import top_k
@@ -128,7 +129,7 @@ def _beam_search(request: Request, cache: KVCache | None, length_penalty: Array)
         has_room = carry[0].step < request.max_new_tokens
         return has_room & carry[0].searching.any() if request.eos_ids.size else has_room
 
-    start = state._replace(step=jnp.int32(1)), cache
+    start = varying_alike((state._replace(step=jnp.int32(1)), cache), request)
     state, cache = jax.lax.while_loop(is_running, advance, start)
     return Beams(*state.finished, reorder(cache, zeros, jnp.zeros(num_prompts, bool)))
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from pkvjax._checks import check_instance, is_concrete, positive_int
+from pkvjax._sharding import varying_alike
 from pkvjax.cache.sequences import KVCache, failed
 from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
 from pkvjax.decoding.sampling import Sampling, is_greedy, sample
@@ -54,10 +55,10 @@ def generate(
     row stops after a token in `eos_ids`, which counts as part of its output. `logprobs` are the
     model's own, before `sampling` changes them. `key` is one random key, or one for each prompt.
 
-    Without `cache`, one that is large enough is made. With it, prompt `i` is appended to what row
-    `i * n` holds. In the returned cache a row holds all that and its output but the last token,
-    which has not been fed yet. A row that met an end token is released at once, so that the others
-    can use its pages, unless `keep_finished` is set.
+    Without `cache`, one that is large enough is made, on `model.mesh` if there is one. With it,
+    prompt `i` is appended to what row `i * n` holds. In the returned cache a row holds all that and
+    its output but the last token, which has not been fed yet. A row that met an end token is
+    released at once, so that the others can use its pages, unless `keep_finished` is set.
 
     If `cache` runs out, this raises `OutOfPagesError`. Under `jit` all rows stop where they are,
     and `out.cache.check()` raises.
@@ -127,7 +128,8 @@ def _generate(
     if request.max_new_tokens == 1:
         return state.out
     # A literal start lets XLA count the loop's trips.
-    return jax.lax.while_loop(is_running, advance, state._replace(step=jnp.int32(1))).out
+    start = varying_alike(state._replace(step=jnp.int32(1)), request)
+    return jax.lax.while_loop(is_running, advance, start).out
 
 
 def _checked_key(key: Any, num_prompts: int) -> Key[Array, "..."]:

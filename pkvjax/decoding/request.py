@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._checks import check_instance, int_array, is_concrete, positive_int
+from pkvjax._sharding import varying_alike
 from pkvjax.cache import arguments, capacity
 from pkvjax.cache.batch import Batch, spread
 from pkvjax.cache.sequences import KVCache, failed
@@ -29,6 +31,7 @@ class _Spec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     dtype: np.dtype
+    mesh: Mesh | None
 
 
 @functools.partial(
@@ -78,10 +81,9 @@ class Request:
         if request.spec is None:
             _check_cache(cache, len(request.prompts), copies)
         else:
-            page_bytes = capacity.page_bytes(*request.spec, _PAGE_SIZE)
-            capacity.check_memory(
-                request._num_pages, page_bytes, "Pass fewer prompts or lower max_new_tokens."
-            )
+            page_bytes = capacity.page_bytes(*request.spec[:4], _PAGE_SIZE)
+            fix = "Pass fewer prompts or lower max_new_tokens."
+            capacity.check_memory(request._num_pages, page_bytes, fix, request.spec.mesh)
         return request
 
     @property
@@ -103,6 +105,7 @@ class Request:
             max_seq_len=self.prompts.shape[1] + self.max_new_tokens,
             page_size=_PAGE_SIZE,
             dtype=spec.dtype,
+            mesh=spec.mesh,
         )
 
     def is_end(self, tokens: Array) -> Bool[Array, "..."]:
@@ -149,7 +152,7 @@ class Request:
         return jax.lax.while_loop(
             lambda state: (state[0] < lengths).any() & ~failed(state[2]),
             step,
-            (done, logits, cache),
+            varying_alike((done, logits, cache), self),
         )[1:]
 
     def decode(
@@ -178,7 +181,8 @@ def _spec_of(model: Any) -> _Spec:
             f"The model, a {type(model).__name__}, has no .spec to size a cache from. Pass cache=."
         )
     num_layers, num_kv_heads, head_dim = arguments.geometry(model.spec)
-    return _Spec(num_layers, num_kv_heads, head_dim, jnp.dtype(getattr(model, "dtype", "float32")))
+    dtype = jnp.dtype(getattr(model, "dtype", "float32"))
+    return _Spec(num_layers, num_kv_heads, head_dim, dtype, getattr(model, "mesh", None))
 
 
 def _check_cache(cache: Any, num_prompts: int, copies: int) -> None:

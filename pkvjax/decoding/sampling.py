@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, Key
 
 from pkvjax._checks import is_concrete, positive_int
+from pkvjax._sharding import varying_alike
 
 Logits = Float[Array, "rows vocab"]
 LogitsProcessor = Callable[[Logits, Int[Array, "rows length"], Int[Array, " rows"]], Logits]
@@ -158,7 +159,7 @@ def _best_in_nucleus(noisy: Logits, probs: Logits, top_p: float) -> Int[Array, "
         rival = jnp.argmax(jnp.where(ahead, noisy, -jnp.inf), axis=1)
         return jnp.where(outside, rival, chosen), (outside & _pick(ahead, rival)).any()
 
-    start = jnp.argmax(noisy, axis=1), jnp.array(True)
+    start = varying_alike((jnp.argmax(noisy, axis=1), jnp.array(True)), top_p)
     return jax.lax.while_loop(lambda state: state[1], retry, start)[0]
 
 

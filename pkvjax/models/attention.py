@@ -64,7 +64,9 @@ class Attention(nnx.Module):
             q, k = rotate(q, rotation), rotate(k, rotation)
         return q, k, v
 
-    def _attend(self, q: Queries, pages: KVPages, batch: Batch) -> Float[Array, "tokens hidden"]:
+    def _attend(
+        self, q: Queries, pages: KVPages, batch: Batch, over: tuple[str, ...] = ()
+    ) -> Float[Array, "tokens hidden"]:
         s = self.settings
         heads = paged_attention(
             q,
@@ -75,7 +77,7 @@ class Attention(nnx.Module):
             soft_cap=s.soft_cap,
             implementation=s.implementation,
         )
-        return self.out(heads.reshape(len(q), q.shape[1] * s.head_dim))
+        return self.out(heads.reshape(len(q), q.shape[1] * s.head_dim), over)
 
 
 class PagedAttention(Attention):

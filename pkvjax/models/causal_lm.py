@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import check_instance, int_array, int_at_least, is_concrete
+from pkvjax._sharding import Split, num_shards
 from pkvjax.cache.batch import Batch
 from pkvjax.cache.pages import KVPages
 from pkvjax.cache.sequences import KVCache
@@ -34,15 +36,17 @@ class CausalLM(nnx.Module):
     through `jax.jit` and `jax.grad` as an argument, and new weights never recompile.
     """
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, mesh: Mesh | None = None) -> None:
         if not isinstance(architecture, Architecture):
             raise TypeError(
                 "Make a CausalLM with CausalLM.from_pretrained or CausalLM.from_config."
             )
+        spec = architecture.spec
+        num_shards(mesh, num_kv_heads=spec.num_kv_heads, intermediate_size=architecture.mlp_size)
         self._architecture = architecture
         self.vocabulary = Vocabulary(architecture)
         self.layers = nnx.List(
-            [DecoderLayer(index, architecture) for index in range(architecture.spec.num_layers)]
+            [DecoderLayer(index, architecture, mesh) for index in range(spec.num_layers)]
         )
 
     @classmethod
@@ -52,20 +56,22 @@ class CausalLM(nnx.Module):
         *,
         dtype: DTypeLike | None = None,
         implementation: Literal["pallas", "xla"] | None = None,
+        mesh: Mesh | None = None,
     ) -> Self:
         """Loads a safetensors checkpoint from the Hugging Face hub or a folder.
 
         `dtype=None` means the checkpoint's on an accelerator and float32 on a CPU.
-        `implementation` is passed to every `paged_attention` call.
+        `implementation` is passed to every `paged_attention` call. With a `mesh` the model is
+        tensor-parallel over its axis `"model"`, or over its only axis.
         """
         dtype = None if dtype is None else weight_dtype(dtype)
         # The config comes first, so that a model that cannot run is refused before its download.
         config = read_config(locate_config(name_or_folder))
-        skeleton = cls(read_architecture(config, implementation))
+        skeleton = cls(read_architecture(config, implementation), mesh)
         checkpoint = Checkpoint(locate_checkpoint(name_or_folder))
         checkpoint.check(jax.tree.leaves(skeleton))
         chosen = default_dtype(checkpoint.dtype) if dtype is None else dtype
-        return materialise(skeleton, lambda weight: checkpoint.read(weight, chosen))
+        return materialise(skeleton, lambda weight: checkpoint.read(weight, chosen), mesh)
 
     @classmethod
     def from_config(
@@ -75,14 +81,15 @@ class CausalLM(nnx.Module):
         dtype: DTypeLike | None = None,
         seed: int = 0,
         implementation: Literal["pallas", "xla"] | None = None,
+        mesh: Mesh | None = None,
     ) -> Self:
         """Makes a model with random weights, from anything that `CacheSpec.from_config` reads."""
         config = read_config(config)
-        skeleton = cls(read_architecture(config, implementation))
+        skeleton = cls(read_architecture(config, implementation), mesh)
         if dtype is None:
             dtype = default_dtype(config.get("dtype", "torch_dtype") or jnp.float32)
         key = jax.random.key(int_at_least("seed", seed, 0))
-        return materialise(skeleton, random_source(key, weight_dtype(dtype)))
+        return materialise(skeleton, random_source(key, weight_dtype(dtype), mesh), mesh)
 
     @property
     def spec(self) -> CacheSpec:
@@ -91,6 +98,11 @@ class CausalLM(nnx.Module):
     @property
     def dtype(self) -> np.dtype:
         return self.vocabulary.embedding.dtype
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The mesh that the model was made with, which is also the one for its caches."""
+        return self.layers[0].mesh
 
     @property
     def vocab_size(self) -> int:
@@ -182,7 +194,20 @@ class CausalLM(nnx.Module):
                     f"The cache has {name} {size}, but the model has {getattr(self.spec, name)}. "
                     "Make it with KVCache.create(model.spec, ...)."
                 )
+        if self.mesh is not None:
+            self._check_sharding(cache.layers[0], Split.of_mesh(self.mesh))
         self._check_context(cache.max_seq_len, "the cache's max_seq_len")
+
+    def _check_sharding(self, pages: KVPages, wanted: Split) -> None:
+        """A pool laid out in any other way would be sent between devices in every layer."""
+        found, (axis,) = Split.of_pool(pages.data), wanted.over
+        has_mesh = not jax.typeof(pages.data).sharding.mesh.empty
+        differs = found is not None and axis in found.known and found.over != wanted.over
+        if wanted.mesh.shape[axis] > 1 and (differs or not has_mesh):
+            raise ValueError(
+                f"The model's heads are divided over the mesh axis {axis!r}, and the cache's are "
+                "not. Make it with KVCache.create(model.spec, ..., mesh=model.mesh)."
+            )
 
     def _check_context(self, length: int, what: str) -> None:
         limit = self._architecture.ropes[0].limit
@@ -222,5 +247,6 @@ def _uncached_layer(layer: DecoderLayer, x: Hidden, rotation: Rotation, batch: B
         num_kv_heads=k.shape[1],
         head_dim=k.shape[2],
         dtype=k.dtype,
+        mesh=layer.mesh,
     )
     return layer.finish(x, q, write_kv(pages, k, v, batch), batch)

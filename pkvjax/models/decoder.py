@@ -1,14 +1,19 @@
 """One decoder layer, for every family."""
 
+import functools
+
 import jax
 from flax import nnx
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
+from pkvjax._sharding import Split
 from pkvjax.cache.batch import Batch
 from pkvjax.cache.pages import KVPages
 from pkvjax.models.attention import Attention, Keys, Queries
 from pkvjax.models.families import Architecture
-from pkvjax.models.layers import GatedMLP, RMSNorm
+from pkvjax.models.layers import GatedMLP, RMSNorm, weight_specs
 from pkvjax.models.rope import Rotation
 
 Hidden = Float[Array, "tokens hidden"]
@@ -19,9 +24,13 @@ class DecoderLayer(nnx.Module):
 
     Each half has a `jit` of its own. Like layers are then traced and lowered once rather than
     once each, and an eager model compiles one layer rather than all of them.
+
+    On a mesh each device runs both halves on its own heads and its own part of the MLP. Devices
+    meet only to sum the outputs of attention and of the MLP.
     """
 
-    def __init__(self, index: int, architecture: Architecture) -> None:
+    def __init__(self, index: int, architecture: Architecture, mesh: Mesh | None) -> None:
+        self.mesh = mesh
         name, family = f"model.layers.{index}", architecture.family
 
         def norm(part: str) -> RMSNorm:
@@ -39,13 +48,30 @@ class DecoderLayer(nnx.Module):
     @jax.jit
     def begin(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Keys, Keys]:
         """The queries, keys and values of the new tokens."""
-        return self.attention._project(self.attention_norm(x), rotation)
+        if self.mesh is None:
+            return self._begin(x, rotation)
+        split = Split.of_mesh(self.mesh)
+        specs = weight_specs(self, split), P(), P()
+        return split.run(DecoderLayer._begin, (self, x, rotation), specs, split.spec(1))
 
     @jax.jit
     def finish(self, x: Hidden, q: Queries, pages: KVPages, batch: Batch) -> Hidden:
         """The layer's output, once `pages` holds the keys and values from `begin`."""
-        x += _normed(self.attention_out_norm, self.attention._attend(q, pages, batch))
-        return x + _normed(self.mlp_out_norm, self.mlp(self.mlp_norm(x)))
+        if self.mesh is None:
+            return self._finish(x, q, pages, batch)
+        split = Split.of_mesh(self.mesh)
+        specs = weight_specs(self, split), P(), *split.head_specs((q, pages)), P()
+        local = functools.partial(DecoderLayer._finish, over=split.over)
+        return split.run(local, (self, x, q, pages, batch), specs, P())
+
+    def _begin(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Keys, Keys]:
+        return self.attention._project(self.attention_norm(x), rotation)
+
+    def _finish(
+        self, x: Hidden, q: Queries, pages: KVPages, batch: Batch, over: tuple[str, ...] = ()
+    ) -> Hidden:
+        x += _normed(self.attention_out_norm, self.attention._attend(q, pages, batch, over))
+        return x + _normed(self.mlp_out_norm, self.mlp(self.mlp_norm(x), over))
 
 
 def _normed(norm: RMSNorm | None, x: Hidden) -> Hidden:

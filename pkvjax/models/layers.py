@@ -1,11 +1,15 @@
 """The dense pieces of a decoder. Each holds `Weight`s until it is materialised."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from pkvjax._sharding import Split
 from pkvjax.models.families import ACTIVATIONS, Architecture, Norm
 from pkvjax.models.weights import Weight
 
@@ -46,12 +50,29 @@ class Linear(nnx.Module):
         weights = tuple(f"{name}.weight" for name in names)
         biases = tuple(f"{name}.bias" for name in names)
         bias_axis = 0 if split_axis == 0 else None
+        self.split_axis = split_axis
         self.weight = parameter(Weight(weights, sections, inputs, groups, split_axis))
         self.bias = parameter(Weight(biases, sections, None, groups, bias_axis)) if bias else None
 
-    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+    def __call__(
+        self, x: Float[Array, "tokens inputs"], over: tuple[str, ...] = ()
+    ) -> Float[Array, "tokens outputs"]:
+        """`over` names the mesh axes that divide the inputs, under `shard_map`."""
         y = project(x, self.weight[...])
+        y = jax.lax.psum(y, over) if over else y
         return y if self.bias is None else y + self.bias[...][None, :]
+
+
+def weight_specs(module: nnx.Module, split: Split) -> Any:
+    """How the weights of `module` are divided. Those of all but linear layers are whole."""
+
+    def specs(node: Any) -> Any:
+        if not isinstance(node, Linear):
+            return P()
+        axis = node.split_axis
+        return jax.tree.map(lambda x: split.spec(axis if axis < x.ndim else None), node)
+
+    return jax.tree.map(specs, module, is_leaf=lambda node: isinstance(node, Linear))
 
 
 class RMSNorm(nnx.Module):
@@ -81,7 +102,9 @@ class GatedMLP(nnx.Module):
         self.gate_up = Linear(names, (width, width), hidden, bias=bias, split_axis=0, groups=width)
         self.down = Linear([f"{name}.down_proj"], (hidden,), width, bias=bias, split_axis=1)
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], over: tuple[str, ...] = ()
+    ) -> Float[Array, "tokens hidden"]:
         both = self.gate_up(x)
         pairs = both.reshape(len(x), both.shape[1] // 2, 2).astype(jnp.float32)
-        return self.down(ACTIVATIONS[self.activation](pairs[..., 0]) * pairs[..., 1])
+        return self.down(ACTIVATIONS[self.activation](pairs[..., 0]) * pairs[..., 1], over)

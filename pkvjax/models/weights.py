@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
+
+from pkvjax._sharding import made_in_shards, placed
 
 Tree = TypeVar("Tree")
 DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -57,25 +60,27 @@ class Weight:
 Source = Callable[[Weight], np.ndarray | jax.Array]
 
 
-def materialise(skeleton: Tree, source: Source) -> Tree:
+def materialise(skeleton: Tree, source: Source, mesh: Mesh | None = None) -> Tree:
     """Replace every `Weight` of `skeleton` with an array from `source`, one at a time."""
-    return jax.tree.map(lambda weight: place(source(weight), weight), skeleton)
+    return jax.tree.map(lambda weight: place(source(weight), weight, mesh), skeleton)
 
 
-def place(array: np.ndarray | jax.Array, weight: Weight) -> jax.Array:
-    """Put the array for `weight` on its device. Every weight of every model passes through here."""
+def place(array: np.ndarray | jax.Array, weight: Weight, mesh: Mesh | None) -> jax.Array:
+    """Put the array for `weight` on its devices. Every weight of every model passes this way."""
+    array = jax.device_put(array) if mesh is None else placed(array, mesh, weight.split_axis)
     # Waiting keeps a transfer from holding on to host memory while the next weight is read.
-    return jax.block_until_ready(jax.device_put(array))
+    return jax.block_until_ready(array)
 
 
-def random_source(key: jax.Array, dtype: DTypeLike) -> Source:
+def random_source(key: jax.Array, dtype: DTypeLike, mesh: Mesh | None = None) -> Source:
     """Untrained weights, drawn on the device, that keep activations near unit size."""
     counter = itertools.count()
 
     def draw(weight: Weight) -> jax.Array:
         if weight.inputs is None:
             return jnp.full(weight.shape, weight.initial, dtype)
-        return _random_matrix(key, next(counter), weight.shape, dtype)
+        sizes = {"shape": weight.shape, "dtype": dtype}
+        return made_in_shards(_random_matrix, mesh, weight.split_axis, key, next(counter), **sizes)
 
     return draw
 

@@ -1,0 +1,216 @@
+"""How heads are divided over a mesh, and running a function on each device's share of them.
+
+What is known of a pool's sharding depends on where it is seen. A concrete array has all of it. A
+traced one has its mesh, but says only how it is divided over Explicit axes; Auto axes are settled
+later, by XLA. Inside `shard_map` the axes are Manual, and a pool is one device's own.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any, Self, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, get_abstract_mesh
+from jax.sharding import PartitionSpec as P
+
+from pkvjax._checks import check_instance
+
+Tree = TypeVar("Tree")
+
+# The place of the head axis in an array of each rank: scales, lse, q or k, and a pool.
+_HEAD_AXIS = {0: None, 1: 0, 2: 1, 3: 1, 5: 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Heads are divided over the axes `over` of `mesh`, and repeated over the rest of `known`."""
+
+    mesh: AbstractMesh
+    over: tuple[str, ...]
+    known: tuple[str, ...]
+
+    @classmethod
+    def of_pool(cls, pool: jax.Array, *others: Any) -> Self | None:
+        """As much as is certain, or None if that is nothing. `others` may supply the mesh."""
+        mesh = _mesh_of(pool, *others)
+        if mesh.empty:
+            return None
+        sharding = None if isinstance(pool, jax.core.Tracer) else pool.sharding
+        if isinstance(sharding, NamedSharding) and not mesh.manual_axes:
+            spec, known = sharding.spec, mesh.axis_names
+        else:
+            spec, known = jax.typeof(pool).sharding.spec, mesh.explicit_axes
+        dims = [(names,) if isinstance(names, str) else names or () for names in (*spec, *[()] * 3)]
+        over = dims.pop(2)
+        if any(mesh.shape[name] > 1 for names in dims for name in names):
+            raise ValueError(
+                f"The pool is sharded as {spec}, but only its KV heads can be: "
+                "P(None, None, axis). For a pool on each device, use jax.shard_map."
+            )
+        return cls(mesh, over, known) if known else None
+
+    @classmethod
+    def over_auto_axes(cls, pool: jax.Array, *others: Any) -> Self | None:
+        """A split that gathers nothing if the pool's heads are divided or whole.
+
+        There is one only while `open_axes` has at most one axis.
+        """
+        mesh = _mesh_of(pool, *others)
+        over = open_axes(pool, *others)
+        return cls(mesh, over, mesh.auto_axes) if mesh.auto_axes else None
+
+    @classmethod
+    def of_mesh(cls, mesh: Mesh) -> Self:
+        """The split that a `mesh` argument stands for."""
+        axis, current = model_axis(mesh), get_abstract_mesh()
+        if axis in current.manual_axes:
+            raise ValueError(
+                f"mesh= divides heads over the axis {axis!r}, which an enclosing shard_map has "
+                "taken. Leave that axis out of its axis_names, or leave mesh= out."
+            )
+        seen = mesh.abstract_mesh if current.empty else current
+        return cls(seen, (axis,), tuple(a for a in seen.axis_names if a not in seen.manual_axes))
+
+    def spec(self, dim: int | None) -> P:
+        """Divides the dimension `dim` of an array, or none."""
+        return P() if dim is None or not self.over else P(*[None] * dim, self.over)
+
+    def head_specs(self, tree: Any) -> Any:
+        """Divides the head axis of every array in `tree`."""
+        return jax.tree.map(lambda x: self.spec(_HEAD_AXIS[x.ndim]), tree)
+
+    def run(self, function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
+        """`shard_map`, for arguments that may not yet be laid out as it needs them."""
+        if self.mesh.explicit_axes:
+            args = jax.tree.map(self._resharded, in_specs, args)
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=frozenset(self.known),
+        )(*args)
+
+    def _resharded(self, spec: P, tree: Tree) -> Tree:
+        typed = tuple(name for name in self.over if name in self.mesh.explicit_axes)
+        sharding = NamedSharding(
+            self.mesh, P(*(typed if names and typed else None for names in spec))
+        )
+        return jax.tree.map(lambda x: jax.reshard(x, sharding), tree)
+
+
+def per_shard(
+    *, whole: Collection[int], head_axis: int, donate: Collection[int] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Gives a function of per-head arrays the keyword `split`: the shards to run on, or None.
+
+    The arguments numbered in `whole` have no head axis, and other keywords are static. Every
+    result has its heads at `head_axis`.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=[i + 2 for i in donate])
+        def on_shards(split: Split, keywords: Any, *args: Any) -> Any:
+            specs = tuple(P() if i in whole else split.head_specs(x) for i, x in enumerate(args))
+            local = functools.partial(function, **dict(keywords))
+            return split.run(local, args, specs, split.spec(head_axis))
+
+        @functools.wraps(function)
+        def call(*args: Any, split: Split | None = None, **keywords: Any) -> Any:
+            if split is None:
+                return function(*args, **keywords)
+            return on_shards(split, tuple(keywords.items()), *args)
+
+        return call
+
+    return decorate
+
+
+def open_axes(pool: jax.Array, *others: Any) -> tuple[str, ...]:
+    """The Auto axes that could be dividing the heads of a traced pool."""
+    mesh = _mesh_of(pool, *others)
+    sizes = {name: mesh.shape[name] for name in mesh.auto_axes}
+    return tuple(name for name, size in sizes.items() if size > 1 and pool.shape[2] % size == 0)
+
+
+def _mesh_of(*arrays: Any) -> AbstractMesh:
+    mesh = get_abstract_mesh()
+    for array in arrays:
+        mesh = jax.typeof(array).sharding.mesh if mesh.empty else mesh
+    return mesh
+
+
+def model_axis(mesh: Mesh) -> str:
+    """The axis of a `mesh` argument that heads and weights are divided over."""
+    check_instance("mesh", mesh, Mesh, "Make one with jax.make_mesh((devices,), ('model',)).")
+    if "model" not in mesh.axis_names and len(mesh.axis_names) != 1:
+        raise ValueError(
+            f"mesh has the axes {mesh.axis_names}. Name the one to divide heads over 'model'."
+        )
+    return "model" if "model" in mesh.axis_names else mesh.axis_names[0]
+
+
+def num_shards(mesh: Mesh | None, **sizes: int) -> int:
+    """The parts that `mesh` cuts things into. Raises unless they divide each of `sizes`."""
+    if mesh is None:
+        return 1
+    axis = model_axis(mesh)
+    count, common = mesh.shape[axis], math.gcd(*sizes.values())
+    for name, size in sizes.items():
+        if size % count:
+            raise ValueError(
+                f"{name} is {size}, which the {count} devices of the mesh axis {axis!r} cannot "
+                f"share equally. Give that axis a size that divides {common}, and any other "
+                "devices an axis of their own."
+            )
+    return count
+
+
+def placed(array: Any, mesh: Mesh | None, dim: int | None = None) -> jax.Array:
+    """`array`, which every process holds, with `dim` divided over the model axis of `mesh`."""
+    if mesh is None:
+        return array
+    split = Split.of_mesh(mesh)
+    if is_tracing():
+        sharding = NamedSharding(split.mesh, split.spec(dim))
+        if split.over[0] in mesh.explicit_axes or (dim is None and mesh.explicit_axes):
+            return jax.reshard(array, sharding)
+        return jax.lax.with_sharding_constraint(array, sharding)
+    sharding = NamedSharding(mesh, split.spec(dim))
+    if isinstance(array, jax.Array) and array.sharding.is_equivalent_to(sharding, array.ndim):
+        return jax.device_put(array, sharding)
+    # Unlike `device_put`, this does not send the array round to compare the processes' copies.
+    return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+
+def made_in_shards(
+    make: Callable[..., jax.Array], mesh: Mesh | None, dim: int | None, *args: Any, **static: Any
+) -> jax.Array:
+    """Like `placed(make(*args, **static), mesh, dim)`, but no device ever holds the whole."""
+    if mesh is None or is_tracing():
+        return placed(make(*args, **static), mesh, dim)
+    sharding = NamedSharding(mesh, Split.of_mesh(mesh).spec(dim))
+    return jax.jit(make, static_argnames=tuple(static), out_shardings=sharding)(*args, **static)
+
+
+def is_tracing() -> bool:
+    """A fresh array is a tracer under `jit`, even where every argument is a constant."""
+    return isinstance(jax.device_put(0), jax.core.Tracer)
+
+
+def varying_alike(tree: Tree, *others: Any) -> Tree:
+    """Under `shard_map`, marks `tree` as varying over every axis that it or `others` vary over.
+
+    The carry of a loop must have from the start the type that it ends with.
+    """
+    if not get_abstract_mesh().manual_axes:
+        return tree
+
+    def varying(x: Any) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset[str]().union(*map(varying, jax.tree.leaves((tree, others))))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
