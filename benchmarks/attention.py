@@ -9,9 +9,11 @@ import contextlib
 import fcntl
 import functools
 import importlib.util
+import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -143,7 +145,7 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share the card's memory
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle threads would spin while another worker times
     context = multiprocessing.get_context("spawn")
-    workers = max(min(os.cpu_count() - 1, 15), 1)
+    workers = max(min(os.cpu_count() - 1, 12), 1)
     with (
         tempfile.NamedTemporaryFile() as lock,
         concurrent.futures.ProcessPoolExecutor(workers, context) as pool,
@@ -155,7 +157,14 @@ def main() -> None:
             ]
             for group, cases in groups.items()
         }
-        results = {group: [job.result() for job in jobs] for group, jobs in pending.items()}
+        results, failures = {group: [] for group in groups}, []
+        for group, jobs in pending.items():
+            for name, job in zip(groups[group], jobs, strict=True):
+                if (error := job.exception()) is None:
+                    results[group].append(job.result())
+                else:
+                    failures.append(f"{name}: {error!r}")
+                print(name, error or json.dumps(job.result()), file=sys.stderr, flush=True)
         rates = measured_limits.result()
 
     path = timing.save(args.out, "attention", {"limits": rates, **results})
@@ -163,8 +172,10 @@ def main() -> None:
     text += "".join(f"\n{table(rows, rates)}\n" for rows in results.values())
     path.with_suffix(".md").write_text(text)
     print(text)
-    if "main" in results and best_peer(results["main"][0]):
+    if results.get("main") and best_peer(results["main"][0]):
         chart(results["main"], path.with_suffix(".png"))
+    if failures:
+        sys.exit("\n".join(["These cases failed:", *failures]))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,8 @@ def prepare(case: Case) -> tuple[Arrays, Callable[[], Arrays]]:
     """The shapes of the case's arrays, and a compiled function that draws them on the device."""
     rough_seconds = max(case.bytes / 3e12, case.operations / 6e14)
     calls = 32 if rough_seconds < 1e-4 else 16
+    if sum(case.q_lens) > 2**14:
+        calls = 8  # every call keeps its output
     copies = min(calls, -(-2 * _BEYOND_L2 // case.kv_bytes))
     counts = np.array([-(-n // case.page_size) for n in case.kv_lens])
     width = -(-counts.max() * case.table_slack // 16) * 16
@@ -139,11 +141,14 @@ def first_calls(build: Callable[[Arrays], Contender], shapes: Arrays, calls: int
 
 
 def cudnn(case: Case, shapes: Arrays) -> Contender | None:
-    """cuDNN's paged attention, which has no ragged queries and no causal mask over a prefix."""
+    """cuDNN's paged attention, which suits equal rows, and has no causal mask over a prefix."""
     from jax._src.cudnn import fused_attention_stablehlo as fused
 
     rows, q_len = len(case.q_lens), case.q_lens[0]
-    if len(set(case.q_lens)) > 1 or q_len not in (1, max(case.kv_lens)):
+    if len(set(zip(case.q_lens, case.kv_lens, strict=True))) > 1 or q_len not in (
+        1,
+        max(case.kv_lens),
+    ):
         return None
     mask = fused.MaskType.PADDING if q_len == 1 else fused.MaskType.PADDING_CAUSAL
 
@@ -183,6 +188,7 @@ def _flashinfer(backend: str, case: Case, arrays: Arrays) -> tuple[Any, float]:
     import torch
 
     jax.block_until_ready(arrays)
+    torch.cuda.empty_cache()
     q, pool, kv_lens, flush = (
         torch.from_dlpack(x) for x in (arrays.q, arrays.pool, arrays.kv_lens, arrays.flush)
     )

@@ -80,7 +80,7 @@ def _sweep() -> list[Case]:
         {"bounded": False},
     ]
     sizes = [
-        (1, 128), (1, 2048), (1, 131072), (4, 512), (17, 8191), (64, 128), (512, 128), (512, 2048),
+        (1, 128), (1, 2048), (1, 131072), (4, 512), (17, 8191), (64, 128), (512, 128), (512, 1024),
     ]  # fmt: skip
     return [
         *(_vary(case, **change) for case in (decode, prefill) for change in changes),
@@ -104,8 +104,8 @@ SWEEP = {case.name: case for case in _sweep()}
 OPTIONS = {
     case.name: case
     for case in (
-        uniform("decode-32x1k", 32, 1, 1024),
-        _vary(uniform("decode-32x32k", 32, 1, 32768), window=1024),
+        uniform("decode-16x1k", 16, 1, 1024),
+        _vary(uniform("decode-16x32k", 16, 1, 32768), window=1024),
         *(_vary(MAIN[name], fp8=True) for name in ("decode-64x4k", "decode-256x1k")),
         *(_vary(MAIN[name], portable=True) for name in ("decode-64x4k", "prefill-4x4k")),
     )
