@@ -15,7 +15,7 @@ class _Defaults(NamedTuple):
     prefill_tokens: int  # the smallest step with prompt tokens; the default budget is the next
 
 
-_CPU = _Defaults((1, 4, 16, 32), 16, 64)
+_CPU = _Defaults((1, 4, 8, 16, 32), 16, 64)
 _ACCELERATOR = _Defaults((1, 16, 64, 256), 64, 512)
 _GROWTH = 4
 

@@ -209,7 +209,7 @@ def test_shapes_are_few_and_hold_their_rows(platform):
         buckets.prefill(count + more, count) for count in rows for more in range(2, 3000, 7)
     }
     assert all(shape.tokens > shape.rows == buckets.max_seqs for shape in prefills)
-    assert len(prefills | set(decodes.values())) == 6
+    assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 6}[platform]
 
 
 def test_an_fp8_cache_is_close(model):
