@@ -4,12 +4,13 @@ import ctypes
 import gc
 import importlib.util
 import os
+from pathlib import Path
 
 # Several pytest workers share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if importlib.util.find_spec("jax_plugins") is None:
     # Compiling takes most of the suite's time. The flag would reach a GPU's compiler too.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 " + os.getenv("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.getenv("XLA_FLAGS", "")
 
 import jax
 import numpy as np
@@ -48,6 +49,15 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _bounded_mappings():
+    """Compiled CPU code takes memory mappings, and Linux allows a process 65,530 by default."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -34,8 +34,7 @@ def examples():
     for page in PAGES:
         for language in ("python", "py"):
             code = source(page, language)
-            marks = [pytest.mark.hub] * (HUB_MODEL in code)
-            marks += [pytest.mark.slow] * (language == "py")
+            marks = [pytest.mark.hub, pytest.mark.slow] if HUB_MODEL in code else []
             if code.strip():
                 yield pytest.param(page, language, marks=marks, id=f"{page.stem}-{language}")
 

@@ -6,12 +6,7 @@ import dataclasses
 import pytest
 
 from pkvjax import paged_attention
-
-BACKENDS = [
-    "xla",
-    pytest.param("hopper", marks=pytest.mark.gpu),
-    pytest.param("portable", marks=pytest.mark.gpu),
-]
+from tests.attention.backends import BACKENDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +43,7 @@ def attend(request):
         yield attend
 
 
-@pytest.fixture(params=[*BACKENDS, "interpret"])
+@pytest.fixture(params=[*BACKENDS, pytest.param("interpret", marks=pytest.mark.slow)])
 def attend_tiny(request):
     """Like `attend`, and also runs the kernels in the interpreter, which is slow."""
     with _attending(request.param) as attend:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from pkvjax import Batch
+from tests.attention.backends import always_interpreted
 from tests.cases import Shape, make_case
 
 BIG = 2**31 - 1
@@ -103,6 +104,7 @@ def test_q_lens_past_the_token_axis(attend, mode):
         case.check(*result, tokens=case.tokens_of(0))
 
 
+@always_interpreted
 def test_everything_wrong_at_once(attend_tiny):
     shape = Shape(rows=4, tokens=16, max_q_len=8, max_kv_len=64, kv_heads=1, page_size=32)
     case = make_case(shape, [40, 30, 50, 9], [3, 4, 2, 1], window=None)

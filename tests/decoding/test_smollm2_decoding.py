@@ -28,10 +28,16 @@ greedy = jax.jit(
 )
 
 
+# Sixteen tokens hold any one prompt. Of all three, one shares a chunk and is cut in two.
 @pytest.mark.parametrize(
     ("rows", "max_batch_tokens"),
-    [([0], 2048), ([1], 2048), ([2], 2048), ([0, 1, 2], 2048), ([0, 1, 2], 10)],
-    ids=["first alone", "second alone", "third alone", "merged", "chunked"],
+    [
+        pytest.param([0], 16, id="first alone"),
+        pytest.param([1], 16, id="second alone"),
+        pytest.param([2], 16, id="third alone"),
+        pytest.param([0, 1, 2], 16, id="merged and chunked"),
+        pytest.param([0, 1, 2], 2048, id="merged whole", marks=pytest.mark.slow),
+    ],
 )
 def test_greedy_tokens_equal_transformers(model, rows, max_batch_tokens):
     # The other rows are idle rather than absent, which saves a compilation.
@@ -47,6 +53,8 @@ def test_greedy_tokens_equal_transformers(model, rows, max_batch_tokens):
 )
 def test_beams_and_scores_equal_transformers(model, case):
     options = {name: value for name, value in case.items() if name != "rows"}
+    # Two control tokens that no beam comes near stand for none, which saves a compilation.
+    options["eos_ids"] = options["eos_ids"] or [15, 16]
     out = beam_search(model, *padded(DATA["prompts"], width=16), **options)
     for want, tokens, lengths, scores in zip(case["rows"], *jax.device_get(out[:3]), strict=True):
         assert unpadded(tokens, lengths) == want["tokens"]

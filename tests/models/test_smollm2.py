@@ -39,6 +39,7 @@ def greedy(model, prompts, chunk, num_tokens):
     return tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", range(len(CASES)))
 def test_a_prompt_alone(model, row):
     prompts = [prompt if other == row else [] for other, prompt in enumerate(PROMPTS)]
