@@ -55,22 +55,33 @@ def _on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
+def _seconds_each(operation: Callable[[Any], Any], x: Any, calls: int = 16) -> float:
+    """Times an operation in launches as long as attention's, so at the same clock and power."""
+
+    @jax.jit
+    def launch(_: Any, x: Any) -> list[Any]:
+        results = [None]
+        for _ in range(calls):
+            results[-1], x = jax.lax.optimization_barrier((results[-1], x))
+            results.append(operation(x))
+        return results
+
+    return seconds_per_run(launch, None, x) / calls
+
+
 @functools.cache
 def memory_bandwidth() -> float:
-    """Bytes a second: the better of a large read and a large copy."""
+    """Bytes a second in a large read, which is what decoding does. A copy is slower."""
     x = jax.random.normal(jax.random.key(0), (2**14 if _on_gpu() else 2**8, 2**15))
-    read = seconds_per_run(jax.jit(lambda _, x: x.sum(axis=1)), None, x)
-    size = x.nbytes
-    copy = seconds_per_run(jax.jit(jnp.negative, donate_argnums=0), x)
-    return max(size / read, 2 * size / copy)
+    return x.nbytes / _seconds_each(lambda x: x.sum(axis=1), x)
 
 
 @functools.cache
 def matmul_rate() -> float:
     """Operations a second in a large bfloat16 product of random matrices."""
-    n = 8192 if _on_gpu() else 256
-    x = jax.random.normal(jax.random.key(0), (n, n), jnp.bfloat16)
-    return 2 * n**3 / seconds_per_run(jax.jit(lambda _, x: x @ x.T), None, x)
+    m, k = (4096, 16384) if _on_gpu() else (128, 512)
+    pair = tuple(jax.random.normal(jax.random.key(i), (m, k), jnp.bfloat16) for i in range(2))
+    return 2 * m * m * k / _seconds_each(lambda pair: pair[0] @ pair[1].T, pair)
 
 
 def save(out_dir: str | Path, name: str, results: Any) -> Path:
