@@ -196,6 +196,15 @@ def made_in_shards(
     return jax.jit(make, static_argnames=tuple(static), out_shardings=sharding)(*args, **static)
 
 
+def least_of_all_processes(count: int, mesh: Mesh | None) -> int:
+    """The smallest of the counts that the processes of `mesh` bring, so that they agree."""
+    if mesh is None or len(mesh.local_devices) == mesh.size:
+        return count
+    sharding = NamedSharding(mesh, P(mesh.axis_names))
+    counts = jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.array([count]))
+    return int(counts.min())
+
+
 def is_tracing() -> bool:
     """A fresh array is a tracer under `jit`, even where every argument is a constant."""
     return isinstance(jax.device_put(0), jax.core.Tracer)

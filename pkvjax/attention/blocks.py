@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreOptions
 from pkvjax.attention.tiling import Tiling
-from pkvjax.cache.batch import Batch, spread
+from pkvjax.cache.batch import Batch, count_ended, spread
 from pkvjax.cache.pages import KVPages
 
 Carry = TypeVar("Carry")
@@ -64,7 +64,7 @@ def fold_blocks(
     def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         start, carry = state
         ids = start + jnp.arange(tiling.blocks, dtype=jnp.int32)
-        tile = jnp.searchsorted(tiles.end_block, ids, side="right", method="compare_all")
+        tile = count_ended(tiles.end_block, ids, "compare_all")
         chosen = _Tiles(*jnp.take(table, tile, axis=0, mode="clip").T)
         blocks = _describe(ids, tile, chosen, pages, batch, window, tiling)
         return start + tiling.blocks, step(carry, blocks)

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from pkvjax._sharding import Split, open_axes, per_shard
 from pkvjax.attention import xla
 from pkvjax.attention.options import ScoreOptions
+from pkvjax.attention.unplaced import warn_if_on_several_devices
 from pkvjax.cache.batch import Batch
 from pkvjax.cache.pages import KVPages
 
@@ -115,7 +116,7 @@ def _launch(
         q,
         pages.data,
         batch.block_tables,
-        batch.kv_lens,
+        warn_if_on_several_devices(batch.kv_lens),
         batch.q_lens,
         max_q_len=batch.max_q_len,
         scale=options.scale,

@@ -108,8 +108,17 @@ def spread(counts: Int[Array, " rows"], size: int) -> tuple[Array, Array, Array]
     places = jnp.arange(size, dtype=jnp.int32)
     # Neither method is a loop, so XLA fuses them and shares the result between layers.
     method = "compare_all" if size * counts.size <= _MAX_COMPARISONS else "scan_unrolled"
-    row = jnp.minimum(jnp.searchsorted(ends, places, side="right", method=method), counts.size - 1)
+    row = jnp.minimum(count_ended(ends, places, method), counts.size - 1)
     return row, places - (ends - counts)[row], places < ends[-1]
+
+
+def count_ended(ends: Array, places: Array, method: str) -> Array:
+    """For each place, how many of the sorted `ends` are at or before it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and mesh.auto_axes:
+        # Up to JAX 0.11.2, searchsorted fails in a shard_map that leaves some axes Auto.
+        return (ends[None, :] <= places[:, None]).sum(axis=1, dtype=jnp.int32)
+    return jnp.searchsorted(ends, places, side="right", method=method)
 
 
 def locate_tokens(batch: Batch) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:

@@ -114,14 +114,14 @@ def pools_in(name: str, tree: Any) -> list[KVPages]:
 
 def split_of(datas: list[Array]) -> Split | None:
     """How pools that are handled in one call are divided over devices."""
-    splits = {Split.of_pool(data) for data in datas}
-    if None in splits:
+    splits = [split for data in datas if (split := Split.of_pool(data))]
+    if len(splits) < len(datas):
         return None
-    if len(splits) > 1:
+    if len({tuple(axis for axis in s.over if s.mesh.shape[axis] > 1) for s in splits}) > 1:
         raise ValueError(
             "The pools are not all sharded alike. Give them one sharding, or a call each."
         )
-    return splits.pop()
+    return splits[0]
 
 
 def with_datas(tree: Pools, datas: list[Array]) -> Pools:

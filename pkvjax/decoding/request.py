@@ -199,7 +199,9 @@ def _checked_eos_ids(eos_ids: Any) -> Int[Array, " ids"]:
         eos_ids = sorted(eos_ids or ())
     elif not isinstance(eos_ids, list | tuple) and np.ndim(eos_ids) == 0:
         eos_ids = [eos_ids]
-    return int_array("eos_ids", eos_ids, "ids")
+    ids = int_array("eos_ids", eos_ids, "ids")
+    # An empty constant inside shard_map crashes the compiler of JAX 0.11.2.
+    return ids if ids.size else jnp.zeros(0, jnp.int32)
 
 
 def _checked_prompts(prompts: Any, lengths: Any, vocab_size: int | None) -> tuple[Array, Array]:

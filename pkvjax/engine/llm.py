@@ -6,9 +6,11 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pkvjax._checks import check_instance, positive_int
+from pkvjax._sharding import least_of_all_processes, num_shards
 from pkvjax.cache.sequences import KVCache
 from pkvjax.decoding.sampling import Sampling
 from pkvjax.engine import prompts as arguments
@@ -31,7 +33,8 @@ class LLM:
     `name_or_folder` is a hub name, a folder or a loaded `CausalLM`. A loaded one takes token lists,
     and text too if `tokenizer` names its checkpoint. By default the pool is sized from free memory
     and `max_seq_len` is the model's context. A step feeds at most `max_batch_tokens` tokens of at
-    most `max_seqs` sequences. `progress=None` shows progress in a terminal or a notebook.
+    most `max_seqs` sequences. `progress=None` shows progress in a terminal or a notebook. With a
+    `mesh`, or a model that has one, the weights and the pool are divided over its devices.
     """
 
     def __init__(
@@ -48,13 +51,14 @@ class LLM:
         cache_dtype: DTypeLike | None = None,
         tokenizer: Location | None = None,
         progress: bool | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         num_pages = _optional_size("num_pages", num_pages)
         page_size = positive_int("page_size", page_size)
         max_seq_len = _optional_size("max_seq_len", max_seq_len)
         max_batch_tokens = _optional_size("max_batch_tokens", max_batch_tokens)
         max_seqs = _optional_size("max_seqs", max_seqs)
-        self._model = model = load_model(name_or_folder, dtype)
+        self._model = model = load_model(name_or_folder, dtype, mesh)
         self._tokenizer, self._eos_ids = load_text(name_or_folder, tokenizer)
         self._max_seq_len = max_seq_len or model.max_context
         self._prefix_caching, self._progress = bool(prefix_caching), progress
@@ -62,13 +66,16 @@ class LLM:
         device = min(jax.tree.leaves(model)[0].sharding.addressable_devices, key=lambda d: d.id)
         self._buckets = Buckets.create(device, max_seqs, max_batch_tokens)
         cache_dtype = model.dtype if cache_dtype is None else cache_dtype
-        num_pages = num_pages or default_num_pages(
-            device,
-            page_bytes=page_size * model.spec.bytes_per_token(cache_dtype),
-            page_size=page_size,
-            max_seqs=self._buckets.max_seqs,
-            max_seq_len=self._max_seq_len,
-        )
+        if num_pages is None:
+            token_bytes = model.spec.bytes_per_token(cache_dtype) // num_shards(model.mesh)
+            num_pages = default_num_pages(
+                device,
+                page_bytes=page_size * token_bytes,
+                page_size=page_size,
+                max_seqs=self._buckets.max_seqs,
+                max_seq_len=self._max_seq_len,
+            )
+            num_pages = least_of_all_processes(num_pages, model.mesh)
         new_cache = functools.partial(
             KVCache.create,
             model.spec,
@@ -77,6 +84,7 @@ class LLM:
             max_seq_len=min(self._max_seq_len, num_pages * page_size),
             page_size=page_size,
             dtype=cache_dtype,
+            mesh=model.mesh,
         )
         self._runner = Runner(model, jax.default_device(device)(new_cache))
         self._stats = Stats()

@@ -2,6 +2,7 @@
 
 import os
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pkvjax.models.causal_lm import CausalLM
@@ -11,9 +12,9 @@ from pkvjax.models.tokenizer import Tokenizer
 from pkvjax.models.weights import weight_dtype
 
 
-def load_model(source: Location | CausalLM, dtype: DTypeLike | None) -> CausalLM:
+def load_model(source: Location | CausalLM, dtype: DTypeLike | None, mesh: Mesh | None) -> CausalLM:
     if isinstance(source, str | os.PathLike):
-        return CausalLM.from_pretrained(source, dtype=dtype)
+        return CausalLM.from_pretrained(source, dtype=dtype, mesh=mesh)
     if not isinstance(source, CausalLM):
         raise TypeError(
             "name_or_folder must be a hub name, a folder or a CausalLM, "
@@ -23,6 +24,11 @@ def load_model(source: Location | CausalLM, dtype: DTypeLike | None) -> CausalLM
         raise ValueError(
             f"dtype is {weight_dtype(dtype)}, but the model is already loaded in {source.dtype}. "
             "Leave dtype out, or load the model with it."
+        )
+    if mesh is not None and mesh != source.mesh:
+        raise ValueError(
+            f"mesh is {mesh}, but the model is already loaded with mesh={source.mesh}. "
+            "Leave mesh out, or load the model with it."
         )
     return source
 

@@ -1,0 +1,125 @@
+"""Tensor-parallel and data-parallel models give the tokens of one device."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from pkvjax import CausalLM, KVCache, beam_search, generate
+from tests.sharding.meshes import (
+    AUTO,
+    CONFIG,
+    EXPLICIT,
+    KEYS,
+    OPTIONS,
+    PROMPT_LENS,
+    PROMPTS,
+    collectives,
+    cpu_mesh,
+    heads_per_device,
+    put,
+    rollouts,
+)
+
+
+@pytest.fixture
+def expected(plain):
+    out = rollouts(plain, PROMPTS, PROMPT_LENS, KEYS, 1.0)
+    assert out.lengths.min() < out.lengths.max()
+    return out
+
+
+def test_generate_sums_activations_and_moves_nothing_else(checkpoint, expected):
+    model = CausalLM.from_pretrained(checkpoint, mesh=cpu_mesh(AUTO, model=8))
+    compiled = rollouts.lower(model, PROMPTS, PROMPT_LENS, KEYS).compile()
+    found = {(result.partition("{")[0], name) for result, name in collectives(compiled)}
+    assert found == {("f32[16,24]", "all-reduce"), ("f32[8,24]", "all-reduce")}
+    out = compiled(model, PROMPTS, PROMPT_LENS, KEYS)
+    np.testing.assert_array_equal(out.tokens, expected.tokens)
+    np.testing.assert_allclose(out.logprobs, expected.logprobs, atol=1e-4)
+    assert heads_per_device(out.cache.layers[0]) == 1
+
+
+def test_data_parallel_rollouts_of_a_tensor_parallel_model(checkpoint, expected):
+    mesh = cpu_mesh(EXPLICIT, data=2, model=4)
+    model = CausalLM.from_pretrained(checkpoint, mesh=mesh)
+    rows = P("data")
+    mapped = jax.shard_map(
+        lambda *args: rollouts(*args).tokens,
+        mesh=mesh,
+        in_specs=(P(), rows, rows, rows),
+        out_specs=rows,
+        axis_names={"data"},
+    )
+    tokens = jax.jit(mapped)(model, *put((PROMPTS, PROMPT_LENS, KEYS), mesh, "data"))
+    np.testing.assert_array_equal(tokens, expected.tokens)
+
+
+def test_beams_and_prefixes_can_be_traced_under_shard_map(plain):
+    def local(model, prompts, lengths):
+        out = beam_search(model, prompts, lengths, num_beams=1, **OPTIONS)
+        cache = out.cache.publish(prompts, lengths).release([True]).attach(prompts, lengths)
+        cache, saved = cache.swap_out(0)
+        return cache.swap_in(saved, 0).lengths, model.score(prompts, lengths)
+
+    rows = P("data")
+    mesh = cpu_mesh(AUTO, data=4)
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(P(), rows, rows), out_specs=rows)
+    lengths, scores = jax.eval_shape(mapped, plain, PROMPTS, PROMPT_LENS)
+    assert (lengths.shape, scores.shape) == ((4,), (4, 18))
+
+
+@pytest.mark.slow
+def test_beam_search_under_set_mesh(checkpoint, plain):
+    search = functools.partial(beam_search, num_beams=2, max_new_tokens=5, eos_ids=[1])
+    want = search(plain, PROMPTS, PROMPT_LENS)
+    mesh = cpu_mesh(EXPLICIT, data=2, model=4)
+    with jax.set_mesh(mesh):
+        model = CausalLM.from_pretrained(checkpoint, mesh=mesh)
+        cache = KVCache.create(
+            model.spec, num_pages=20, max_seqs=8, max_seq_len=24, dtype=model.dtype, mesh=mesh
+        )
+        got = search(model, PROMPTS, PROMPT_LENS, cache=cache)
+    np.testing.assert_array_equal(got.tokens, want.tokens)
+    np.testing.assert_allclose(got.scores, want.scores, atol=1e-4)
+
+
+@jax.jit
+@jax.value_and_grad
+def score_and_gradient(model):
+    return model.score(PROMPTS, PROMPT_LENS).sum()
+
+
+@pytest.mark.slow
+def test_score_and_its_gradient(checkpoint, plain):
+    model = CausalLM.from_pretrained(checkpoint, mesh=cpu_mesh(EXPLICIT, model=8))
+    got, want = score_and_gradient(model), score_and_gradient(plain)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-3)
+    for gradient, weight in zip(jax.tree.leaves(got[1]), jax.tree.leaves(model), strict=True):
+        assert gradient.sharding.is_equivalent_to(weight.sharding, weight.ndim)
+
+
+@pytest.mark.slow
+def test_random_weights_are_the_same_in_shards():
+    model = CausalLM.from_config(CONFIG, seed=3, mesh=cpu_mesh(EXPLICIT, tp=8))
+    whole = CausalLM.from_config(CONFIG, seed=3)
+    for a, b in zip(jax.tree.leaves(model), jax.tree.leaves(whole), strict=True):
+        np.testing.assert_array_equal(a, b)
+    matrices = [weight for weight in jax.tree.leaves(model.layers) if weight.ndim == 2]
+    assert [w.size // w.addressable_shards[0].data.size for w in matrices] == [8] * 4
+
+
+def test_a_model_that_the_mesh_does_not_divide_is_refused():
+    with pytest.raises(ValueError, match=r"intermediate_size is 36, .* 8 devices .* divides 4"):
+        CausalLM.from_config(CONFIG | {"intermediate_size": 36}, mesh=cpu_mesh(AUTO, model=8))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_a_cache_off_the_mesh_is_refused(kind, checkpoint):
+    model = CausalLM.from_pretrained(checkpoint, mesh=cpu_mesh(kind, model=8))
+    cache = KVCache.create(model.spec, num_pages=20, max_seqs=8, max_seq_len=24)
+    with pytest.raises(ValueError, match=r"mesh=model\.mesh"):
+        generate(model, PROMPTS, PROMPT_LENS, max_new_tokens=2, cache=cache)
