@@ -18,20 +18,21 @@ PAGE_SIZE = 16
 
 
 def step(cache: KVCache, q: jax.Array, q_lens: jax.Array, max_q_len: int) -> tuple[KVCache, Any]:
-    """Allocates, writes and attends, then rolls back so that every call does the same work."""
-    lengths, kv = cache.lengths, q[:, : SPEC.num_kv_heads]
+    """Allocates, writes and attends. A prompt starts its row anew, so calls do the same work."""
+    cache, kv = cache.release(q_lens > 1), q[:, : SPEC.num_kv_heads]
     cache, batch = cache.extend(q_lens, num_tokens=len(q), max_q_len=max_q_len)
     cache = cache.write(0, kv, kv, batch)
-    out = paged_attention(q, cache.layers[0], batch)
-    return cache.truncate(lengths), out
+    return cache, paged_attention(q, cache.layers[0], batch)
 
 
-def best_seconds(call: Callable[[], Any], runs: int = 7) -> float:
+def best_seconds(call: Callable[[], Any], runs: int = 5) -> float:
+    """On a CPU this is processor time over all threads, which other programs hardly disturb."""
+    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
     seconds = []
     for _ in range(runs):
-        start = time.perf_counter()
+        start = clock()
         jax.block_until_ready(call())
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
     return min(seconds)
 
 
