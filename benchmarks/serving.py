@@ -188,10 +188,13 @@ def smollm2_transformers(args: argparse.Namespace) -> Results:
 
 
 def scaling(args: argparse.Namespace) -> Results:
-    model = pkvjax.CausalLM.from_config(llama.SMALL | {"num_hidden_layers": 1})
-    llm = pkvjax.LLM(model, num_pages=64, max_seq_len=64, progress=False)
+    # Next to no model, so that the engine's own work is what is timed.
+    tiny = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "head_dim": 2}
+    model = pkvjax.CausalLM.from_config(llama.SMALL | tiny)
+    sizes = {"num_pages": 64, "page_size": 4, "max_seq_len": 16, "max_batch_tokens": 64}
+    llm = pkvjax.LLM(model, progress=False, **sizes)
     for count in (10, 100) if args.small else (1000, 10_000):
-        prompts, limits = random_requests(count, 1, 24, model.vocab_size)
+        prompts, limits = random_requests(count, 1, 8, model.vocab_size)
         llm.generate(prompts, max_new_tokens=limits)
         stats = llm.stats
         # Tracing allocations is slow, so memory has a run of its own.
