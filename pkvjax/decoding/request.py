@@ -148,7 +148,7 @@ class Request:
             done, new, cache = traced_once(before, cache)
             return done, jnp.where((done > before)[:, None], new, logits), cache
 
-        logits = jnp.zeros_like(traced_once.eval_shape(done, cache)[1])
+        logits = jnp.zeros(traced_once.eval_shape(done, cache)[1].shape, jnp.float32)
         return jax.lax.while_loop(
             lambda state: (state[0] < lengths).any() & ~failed(state[2]),
             step,

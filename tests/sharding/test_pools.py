@@ -145,5 +145,6 @@ def test_mesh_must_be_a_mesh():
 
 def test_memory_is_counted_for_each_device():
     mesh = cpu_mesh(AUTO, model=8)
-    with pytest.raises(MemoryError, match=r"pages of 2 KiB\) on each device"):
-        KVCache.create(SPEC, num_pages=2**26, max_seqs=1, max_seq_len=1, page_size=16, mesh=mesh)
+    spec = types.SimpleNamespace(num_layers=64, num_kv_heads=8, head_dim=256)
+    with pytest.raises(MemoryError, match=r"pages of 1 MiB\) on each device"):
+        KVCache.create(spec, num_pages=2**26, max_seqs=1, max_seq_len=1, page_size=16, mesh=mesh)
