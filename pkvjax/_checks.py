@@ -49,6 +49,13 @@ def int_array(name: str, value: Any, *axes: str) -> jax.Array:
     Concrete input stays concrete even under a trace, so its values can still be checked. Wider
     integers never wrap: concrete ones that do not fit raise, and traced ones saturate.
     """
+    array = int_array_in_place(name, value, *axes)
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(array)
+
+
+def int_array_in_place(name: str, value: Any, *axes: str) -> Any:
+    """Like `int_array`, but what is on the host stays there, as a NumPy array."""
     array = _as_array(name, value)
     # An empty list has no dtype of its own.
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
@@ -57,7 +64,7 @@ def int_array(name: str, value: Any, *axes: str) -> jax.Array:
     with jax.ensure_compile_time_eval(), _outside_shard_map(array):
         if array.size and not np.can_cast(array.dtype, np.int32):
             array = _fit_int32(name, array)
-        return jnp.asarray(array, jnp.int32)
+        return array.astype(np.int32)
 
 
 def float_array(name: str, value: Any, *axes: str) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from pkvjax._checks import int_array, is_concrete
+from pkvjax._checks import int_array_in_place, is_concrete
 from pkvjax._sharding import Split, per_shard
 from pkvjax.cache.pages import KVPages, with_data
 
@@ -69,7 +69,7 @@ def _widest(data: Array) -> Array:
 
 def valid_destinations(src: Any, dst: Any, src_pages: int, dst_pages: int) -> Any:
     """`dst` with -1 for every pair that is padding or outside its pools."""
-    xp = np if isinstance(src, np.ndarray) else jnp
+    xp = np if isinstance(src, np.ndarray) and isinstance(dst, np.ndarray) else jnp
     return xp.where((src >= 0) & (src < src_pages) & (dst >= 0) & (dst < dst_pages), dst, -1)
 
 
@@ -136,7 +136,7 @@ def with_datas(tree: Pools, datas: list[Array]) -> Pools:
 
 def checked_pairs(src: Any, dst: Any, src_pages: int, dst_pages: int) -> tuple[Array, Array]:
     """`src` and `dst` as int32 arrays. Whichever is concrete has its ids checked."""
-    src, dst = int_array("src", src, "pairs"), int_array("dst", dst, "pairs")
+    src, dst = int_array_in_place("src", src, "pairs"), int_array_in_place("dst", dst, "pairs")
     if src.size != dst.size:
         raise ValueError(f"src has {src.size} ids and dst has {dst.size}. Give them in pairs.")
     known = {

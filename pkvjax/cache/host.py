@@ -94,7 +94,8 @@ def _mapped(data: Array) -> UInt32[Array, "pages words"]:
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
 def _take_words(view: Array, ids: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    return take_pages(view, ids).view(dtype).reshape(-1, *shape)
+    # The barrier keeps the reads across the link as wide as a word.
+    return jax.lax.optimization_barrier(take_pages(view, ids)).view(dtype).reshape(-1, *shape)
 
 
 @functools.partial(jax.jit, donate_argnames="view")
