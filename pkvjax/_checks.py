@@ -50,7 +50,7 @@ def int_array(name: str, value: Any, *axes: str) -> jax.Array:
     integers never wrap: concrete ones that do not fit raise, and traced ones saturate.
     """
     array = int_array_in_place(name, value, *axes)
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), _outside_shard_map(array):
         return jnp.asarray(array)
 
 
