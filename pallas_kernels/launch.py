@@ -1,8 +1,6 @@
 """One attention call: schedule the work, run the kernel for this GPU, merge what was split."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +8,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import schedule, target, tuning
 from pallas_kernels.problem import Inputs, Outputs, Problem
+from pallas_kernels.varying import on_own_device
 
 
 def paged_attention(
@@ -59,26 +58,9 @@ def paged_attention(
     tiling = tuning.choose(problem, gpu)
     launch = functools.partial(_launch, problem, tiling, gpu.has_wgmma, return_lse)
     # The kernels address whole buffers, so `vmap` runs them once for each member.
-    return jax.custom_batching.sequential_vmap(functools.partial(_on_own_device, launch))(
+    return jax.custom_batching.sequential_vmap(functools.partial(on_own_device, launch))(
         q, pool, block_tables, kv_lens, q_lens, per_head
     )
-
-
-def _on_own_device(launch: Callable[..., Any], *args: Any) -> Any:
-    """Under `shard_map`, hides from the kernels that arrays vary by device: Pallas refuses that."""
-    types = [jax.typeof(x).manual_axis_type for x in jax.tree.leaves(args)]
-    varying = frozenset[str]().union(*(each.varying for each in types))
-    if not varying:
-        return launch(*args)
-
-    def unmarked(*args: Any) -> Any:
-        # With the check off, any operation drops the mark, and this one compiles to nothing.
-        return launch(*jax.tree.map(lambda x: jax.lax.bitcast_convert_type(x, x.dtype), args))
-
-    results = jax.shard_map(
-        unmarked, in_specs=jax.P(), out_specs=jax.P(), axis_names=varying, check_vma=False
-    )(*args)
-    return jax.lax.pcast(results, tuple(varying), to="varying")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
