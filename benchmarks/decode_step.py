@@ -84,6 +84,7 @@ def paged(work: Workload) -> Iterator[float]:
             raise RuntimeError("generate stopped early")
         return cache
 
+    @functools.partial(jax.jit, static_argnums=0)
     def filled_cache(rows: int) -> Any:
         cache = pkvjax.KVCache.create(
             model.spec, num_pages=rows * -(-length // 16), max_seqs=rows, max_seq_len=length

@@ -11,6 +11,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if importlib.util.find_spec("jax_plugins") is None:
     # Compiling takes most of the suite's time. The flag would reach a GPU's compiler too.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.getenv("XLA_FLAGS", "")
+else:
+    # On a GPU most of that is XLA timing candidates for each product, while the workers queue.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.getenv("XLA_FLAGS", "")
 
 import jax
 import numpy as np

@@ -58,8 +58,7 @@ def put(datas: list[Array], ids: Any, staged: list[Array], *, donate: bool) -> l
         datas = jax.device_put(datas, may_alias=False)
     if not _can_map(datas, ids, staged):
         return _copy_slices(staged, datas, jnp.arange(ids.size), ids, split=split_of(datas))
-    # Donation leaves no other array, and no pending computation, that could see the memory change.
-    datas = list(_donation(tuple(data.sharding for data in datas))(tuple(datas)))
+    datas = _owned(datas)
     results = []
     for data, pages in zip(datas, staged, strict=True):
         view = _mapped(data)
@@ -106,6 +105,21 @@ def _put_words(view: Array, ids: Array, pages: Array) -> Array:
 @functools.cache
 def _donation(shardings: tuple[jax.sharding.Sharding, ...]) -> Callable[..., Any]:
     return jax.jit(lambda datas: datas, out_shardings=shardings, donate_argnums=0)
+
+
+def _owned(datas: list[Array]) -> list[Array]:
+    """Donation leaves no other array, and no pending computation, that could see a change."""
+    try:
+        return list(_donation(tuple(data.sharding for data in datas))(tuple(datas)))
+    except ValueError as error:
+        if "external reference" not in str(error):
+            raise
+    warnings.warn(
+        "target cannot be donated, because NumPy has looked at its pinned memory and JAX keeps "
+        "that view. The whole pool is copied this once.",
+        stacklevel=4,
+    )
+    return jax.device_put(datas, may_alias=False)
 
 
 def _updated(data: Array, result: Array) -> Array:

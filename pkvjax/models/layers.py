@@ -25,6 +25,10 @@ def project(
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "*tokens outputs"]:
     """`x @ matrix.T`, in true float32 for float32 weights."""
+    if x.shape[:-1] == (1,) and jax.default_backend() == "gpu":
+        # For one token XLA's reduction reads the matrix faster than its matrix product does.
+        terms = matrix.astype(jnp.float32) * x.astype(matrix.dtype).astype(jnp.float32)
+        return terms.sum(axis=1).astype(dtype or matrix.dtype)[None]
     return jax.lax.dot_general(
         x.astype(matrix.dtype),
         matrix,

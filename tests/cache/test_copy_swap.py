@@ -107,7 +107,8 @@ def test_pools_must_be_alike():
 def test_swap_is_bit_for_bit(origin, destination, dtype, donate):
     source, target = pool(12, dtype, 0, origin), pool(20, dtype, 1, destination)
     src, dst = [9, 10, 11, 0, -1, 5, 5, 2], [3, 4, 5, 6, 7, 19, 0, -1]
-    before, want = bits(target), expected(source, target, src, dst)
+    twin = pool(20, dtype, 1)  # looking at a pinned pool would keep it from being donated
+    before, want = bits(twin), expected(source, twin, src, dst)
     after = swap_blocks(source, target, jnp.array(src), dst, donate=donate)
     np.testing.assert_array_equal(bits(after), want)
     assert after.data.sharding == place(destination)
@@ -122,6 +123,17 @@ def test_a_donated_target_is_updated_where_it_lies(where):
     after = swap_blocks(pool(12), target, [0], [1], donate=True)
     assert target.data.is_deleted()
     assert after.data.unsafe_buffer_pointer() == address
+
+
+@pytest.mark.gpu
+def test_a_pinned_pool_that_numpy_still_views_is_not_overwritten():
+    target = pool(20, where="pinned_host")
+    view = np.asarray(target.data)
+    before = view.tobytes()
+    with pytest.warns(UserWarning, match="NumPy has looked at"):
+        after = swap_blocks(pool(12, seed=5), target, [0], [1], donate=True)
+    assert view.tobytes() == before
+    np.testing.assert_array_equal(bits(after), expected(pool(12, seed=5), pool(20), [0], [1]))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -111,6 +112,14 @@ class Machine(RuleBasedStateMachine):
         pairs = zip(parents, rows, strict=True)
         full = {page for parent, row in pairs for page in tables[parent][: len(row) // PAGE_SIZE]}
         return len(full) + sum(len(row) % PAGE_SIZE > 0 for row in rows) <= PAGES
+
+    @initialize(kept=st.none() | each_row(st.booleans()))
+    def begin(self, kept):
+        """Many runs start with a pool full of published pages, so that eviction is common."""
+        if kept is not None:
+            self.extend_and_write([12, 12, 8, 8], [*TEXTS, TEXTS[0]])
+            self.publish(0)
+            self.release([not keep for keep in kept])
 
     @rule(
         counts=each_row(st.sampled_from([0, 0, 1, 3, 4, 9, 12])),

@@ -7,7 +7,6 @@ import json
 import zlib
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -23,7 +22,9 @@ def seeded_tensor(name, shape):
         values *= (1.5 if "self_attn" in name else 1.0) / np.sqrt(shape[1])
     else:
         values = 0.3 * values + ("norm" in name)
-    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+    # Not by a cast: versions of ml_dtypes disagree on how float64 rounds to bfloat16.
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent).astype(np.float32)
 
 
 def references():

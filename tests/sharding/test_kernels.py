@@ -102,7 +102,11 @@ def test_the_kernels_do_not_guess_between_auto_axes():
 def test_a_pool_sharded_only_by_in_shardings_is_not_gathered_in_silence():
     mesh = cpu_mesh(AUTO, model=4)
     shardings = tuple(NamedSharding(mesh, spec) for spec in (HEADS, POOL, P()))
-    with pretending(), pytest.warns(UserWarning, match="4 devices, but was traced with no mesh"):
+    with (
+        pretending(),
+        mock.patch.object(jax, "device_count", lambda: 4),
+        pytest.warns(UserWarning, match="4 devices, but was traced with no mesh"),
+    ):
         lowered(lambda *args: paged_attention(*args), None, in_shardings=shardings)
 
 
