@@ -50,10 +50,16 @@ def copy_us(count: int) -> float:
     return 1e6 * timing.seconds_per_call(copy_blocks, pool, jnp.array(src), jnp.array(dst))
 
 
-def rate(move: Callable[[Any], Any], state: Any, num_pages: int) -> tuple[float, Any]:
+def rate(
+    move: Callable[[Any], Any],
+    state: Any,
+    num_pages: int,
+    reset: Callable[[Any], Any] | None = None,
+) -> tuple[float, Any]:
     """GB/s of `state = move(state)` by the wall clock, dispatch included, and the last state."""
     seconds = []
     for _ in range(6):
+        state = jax.block_until_ready(reset(state)) if reset else state
         start = time.perf_counter()
         state = jax.block_until_ready(move(state))
         seconds.append(time.perf_counter() - start)
@@ -66,7 +72,9 @@ def row_swap_rates(count: int, num_layers: int) -> tuple[float, float]:
     cache, _ = cache.extend([length, 0])
     out, saved = rate(lambda _: cache.swap_out(0)[1], None, count)
     second = np.array([False, True])
-    back, _ = rate(lambda c: c.release(second).swap_in(saved, 1, donate=True), cache, count)
+    back, _ = rate(
+        lambda c: c.swap_in(saved, 1, donate=True), cache, count, lambda c: c.release(second)
+    )
     return out, back
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, UInt32
+from jaxtyping import Array
 
 from pkvjax._sharding import is_tracing, per_shard, varying_alike
 from pkvjax.cache.copy import exact_view, put_pages, split_of, take_pages
@@ -43,10 +43,6 @@ def moved(arrays: Any, memory_kind: str, *, like: Any) -> Any:
 
 def take(datas: list[Array], ids: Any) -> list[Array]:
     """The pages `ids` of host pools, on the device. An id outside them gives any content."""
-    if _can_map(datas, ids):
-        staged = [_take_words(_mapped(data), ids, data.shape[1:], data.dtype) for data in datas]
-        # JAX does not know that a view reads its pool, and might free the pool meanwhile.
-        return jax.block_until_ready(staged)
     staged = [jnp.zeros((ids.size, *data.shape[1:]), data.dtype) for data in datas]
     staged = moved(staged, "device", like=datas)
     return _copy_slices(datas, staged, ids, jnp.arange(ids.size), split=split_of(datas))
@@ -56,33 +52,52 @@ def put(datas: list[Array], ids: Any, staged: list[Array], *, donate: bool) -> l
     """Stores `staged` at `ids` of host pools, skipping ids outside them."""
     if not donate and not _is_traced(datas):
         datas = jax.device_put(datas, may_alias=False)
-    if not _can_map(datas, ids, staged):
-        return _copy_slices(staged, datas, jnp.arange(ids.size), ids, split=split_of(datas))
-    datas = _owned(datas)
-    results = []
-    for data, pages in zip(datas, staged, strict=True):
-        view = _mapped(data)
-        results.append(_put_words(view, ids, jax.device_put(pages, view.sharding)))
-    return list(map(_updated, datas, jax.block_until_ready(results)))
+    return _copy_slices(staged, datas, jnp.arange(ids.size), ids, split=split_of(datas))
+
+
+def can_map(sources: list[Array], targets: list[Array], *ids: Any) -> bool:
+    """Whether `move_mapped` applies: all pools belong to one GPU, and one side is pinned."""
+    if _is_traced(sources, targets, ids):
+        return False
+    kinds = {data.sharding.memory_kind for data in (*sources, *targets)}
+    devices = set().union(*(data.devices() for data in (*sources, *targets)))
+    return (
+        kinds - {"device"} == {"pinned_host"}
+        and [device.platform for device in devices] == ["gpu"]
+        and {*map(id, sources)}.isdisjoint(map(id, targets))
+        and all(data.shape[-1] * data.dtype.itemsize % 4 == 0 for data in sources)
+        and not is_tracing()
+    )
+
+
+def move_mapped(
+    sources: list[Array], targets: list[Array], src: Any, dst: Any, *, donate: bool
+) -> list[Array]:
+    """Copies pages between pools with one kernel for each pair of pools."""
+    if not donate:
+        targets = jax.device_put(targets, may_alias=False)
+    elif _is_pinned(targets[0]):
+        targets = _owned(targets)
+    results = _move(list(map(_mapped, sources)), list(map(_mapped, targets)), src, dst)
+    # JAX does not know that a view uses its pool, and might free the pool meanwhile.
+    jax.block_until_ready(results)
+    return list(map(_updated, targets, results)) if _is_pinned(targets[0]) else results
 
 
 def _is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def _can_map(datas: list[Array], *others: Any) -> bool:
-    return not (_is_traced(datas, others) or is_tracing()) and all(
-        [device.platform for device in data.devices()] == ["gpu"]
-        and data.sharding.memory_kind == "pinned_host"
-        and data.nbytes // len(data) % 4 == 0
-        for data in datas
-    )
+def _is_pinned(data: Array) -> bool:
+    return data.sharding.memory_kind == "pinned_host"
 
 
-def _mapped(data: Array) -> UInt32[Array, "pages words"]:
-    """A device array over the very memory of a pinned pool."""
+def _mapped(data: Array) -> Array:
+    """A pinned pool as a device array of words over its very memory, and any other as it is."""
+    if not _is_pinned(data):
+        return data
     interface = {
-        "shape": (len(data), data.nbytes // len(data) // 4),
+        "shape": (*data.shape[:-1], data.shape[-1] * data.dtype.itemsize // 4),
         "typestr": "<u4",
         "data": (data.block_until_ready().unsafe_buffer_pointer(), False),
         "strides": None,
@@ -91,15 +106,12 @@ def _mapped(data: Array) -> UInt32[Array, "pages words"]:
     return jnp.asarray(SimpleNamespace(__cuda_array_interface__=interface))
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _take_words(view: Array, ids: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    # The barrier keeps the reads across the link as wide as a word.
-    return jax.lax.optimization_barrier(take_pages(view, ids)).view(dtype).reshape(-1, *shape)
-
-
-@functools.partial(jax.jit, donate_argnames="view")
-def _put_words(view: Array, ids: Array, pages: Array) -> Array:
-    return put_pages(view, ids, pages.reshape(len(pages), -1).view(jnp.uint32))
+@functools.partial(jax.jit, donate_argnames="targets")
+def _move(sources: list[Array], targets: list[Array], src: Array, dst: Array) -> list[Array]:
+    return [
+        put_pages(target, dst, take_pages(source, src).view(target.dtype))
+        for source, target in zip(sources, targets, strict=True)
+    ]
 
 
 @functools.cache
@@ -130,7 +142,7 @@ def _updated(data: Array, result: Array) -> Array:
         "This JAX does not update pinned memory in place, so the whole pool is transferred.",
         stacklevel=2,
     )
-    return jax.device_put(result.view(data.dtype).reshape(data.shape), data.sharding)
+    return jax.device_put(result.view(data.dtype), data.sharding)
 
 
 @per_shard(whole=[2, 3], head_axis=2, donate=[1])

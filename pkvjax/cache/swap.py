@@ -52,12 +52,15 @@ def swap_blocks(
     if src.size == 0:
         return target
     reading, writing = [pool.data for pool in sources], [pool.data for pool in targets]
-    if host.holds("source", reading):
+    from_host, to_host = host.holds("source", reading), host.holds("target", writing)
+    if host.can_map(reading, writing, src, dst):
+        return with_datas(target, host.move_mapped(reading, writing, src, dst, donate=donate))
+    if from_host:
         staged = host.take(reading, src)
     else:
         staged = take_from_each(reading, src, split=split_of(reading))
     staged = host.moved(staged, "device", like=writing)
-    if host.holds("target", writing):
+    if to_host:
         return with_datas(target, host.put(writing, dst, staged, donate=donate))
     put = _put_in_place if donate else _put
     return with_datas(target, put(writing, dst, staged, split=split_of(writing)))
