@@ -1,4 +1,4 @@
-# Every target sets up what it needs in $(VENV). scripts/make_env.sh explains PYTHON and CUDA.
+# Every target sets up what it needs in $(VENV). .ci/make_env.sh explains PYTHON and CUDA.
 VENV ?= .venv
 PROMPT ?= Why is the sky blue?
 WORKERS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
@@ -31,5 +31,5 @@ notebooks: $(VENV)/.has-dev
 	ls notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter-execute --timeout=600
 
 $(VENV)/.has-%: pyproject.toml
-	bash scripts/make_env.sh $(VENV) -e ".[$*]"
+	bash .ci/make_env.sh $(VENV) -e ".[$*]"
 	@touch $@

@@ -123,7 +123,7 @@ def _owned(datas: list[Array]) -> list[Array]:
     """Donation leaves no other array, and no pending computation, that could see a change."""
     try:
         return list(_donation(tuple(data.sharding for data in datas))(tuple(datas)))
-    except ValueError as error:
+    except (ValueError, jax.errors.JaxRuntimeError) as error:  # JAX raises either
         if "external reference" not in str(error):
             raise
     warnings.warn(

@@ -2,8 +2,8 @@
 # Installs pkvjax into a new environment outside the checkout, then runs the command and the
 # README's examples there.
 #
-#     scripts/check_install.sh wheel    builds a wheel from the working tree
-#     scripts/check_install.sh git      installs the last commit by its git URL
+#     .ci/check_install.sh wheel    builds a wheel from the working tree
+#     .ci/check_install.sh git      installs the last commit by its git URL
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -23,7 +23,7 @@ case ${1:-} in
         exit 2
         ;;
 esac
-bash "$checkout/scripts/make_env.sh" venv "$requirement"
+bash "$checkout/.ci/make_env.sh" venv "$requirement"
 
 test -f venv/lib/python*/site-packages/pkvjax/py.typed
 venv/bin/python -c 'import pallas_kernels'

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes a virtual environment and installs into it.
 #
-#     scripts/make_env.sh FOLDER REQUIREMENT...
+#     .ci/make_env.sh FOLDER REQUIREMENT...
 #
 # PYTHON names the interpreter: a path, or a version such as 3.11. CUDA is 12, 13 or none.
 # By default both are detected.
