@@ -26,11 +26,7 @@ def _is_readable(leaf: Any) -> bool:
 
 def int_at_least(name: str, value: Any, minimum: int) -> int:
     """Returns `value` as a Python int. It must be static, and no bool or float."""
-    if not is_concrete(value):
-        raise TypeError(
-            f"{name} is traced, but must be static. Pass a Python int, "
-            "or list it in the static_argnames of jax.jit."
-        )
+    check_static(name, value, int)
     if np.ndim(value) != 0 or np.asarray(value).dtype.kind not in "iu":
         raise TypeError(f"{name} must be an int, got {value!r}.")
     if value < minimum:
@@ -82,6 +78,22 @@ def check_instance(name: str, value: Any, kind: type, fix: str) -> None:
     """Raises unless `value` is a `kind`. `fix` says how to make one."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}. {fix}")
+
+
+def check_static(name: str, value: Any, kind: type) -> None:
+    """Raises if `value` is traced. `kind` is the Python type to pass instead."""
+    if not is_concrete(value):
+        raise TypeError(
+            f"{name} is traced, but must be static. Pass a Python {kind.__name__}, "
+            "or list it in the static_argnames of jax.jit."
+        )
+
+
+def check_lengths(name: str, lengths: jax.Array, fix: str = "") -> None:
+    """Raises if `lengths` is concrete and holds a negative number."""
+    if is_concrete(lengths) and (values := np.asarray(lengths)).min(initial=0) < 0:
+        problem = f"{name}[{values.argmin()}] is {values.min()}, but lengths cannot be negative."
+        raise ValueError(f"{problem} {fix}" if fix else problem)
 
 
 def _outside_shard_map(value: Any) -> contextlib.AbstractContextManager[Any]:

@@ -34,10 +34,14 @@ def default_implementation(
     return "pallas", "the kernels support this GPU, dtype, head_dim and page size"
 
 
-def choose_forward(implementation: str | None, q: Array, pages: KVPages) -> Forward:
-    """The forward pass that the `implementation` argument of `paged_attention` asks for."""
+def check_implementation(implementation: Any) -> None:
     if implementation not in (None, "pallas", "xla"):
         raise ValueError(f"implementation must be 'pallas', 'xla' or None, got {implementation!r}.")
+
+
+def choose_forward(implementation: str | None, q: Array, pages: KVPages) -> Forward:
+    """The forward pass that the `implementation` argument of `paged_attention` asks for."""
+    check_implementation(implementation)
     moved_to_cpu = _has_gpu() and (_is_on_cpu(q) or _is_on_cpu(pages.data))
     if implementation == "xla" or (implementation is None and (moved_to_cpu or not _has_gpu())):
         return _xla

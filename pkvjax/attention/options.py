@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pkvjax._checks import INT32_MAX, is_concrete, positive_int
+from pkvjax._checks import INT32_MAX, check_static, positive_int
 
 
 @functools.partial(
@@ -65,11 +65,7 @@ class ScoreOptions:
 
 
 def _finite_number(name: str, value: Any) -> float:
-    if not is_concrete(value):
-        raise TypeError(
-            f"{name} is traced, but must be static. Pass a Python float, "
-            "or list it in the static_argnames of jax.jit."
-        )
+    check_static(name, value, float)
     if isinstance(value, bool | str) or np.ndim(value) != 0:
         raise TypeError(f"{name} must be one number, got {value!r}.")
     if not math.isfinite(value):

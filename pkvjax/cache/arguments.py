@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from pkvjax._checks import int_array, int_at_least, is_concrete, positive_int
+from pkvjax._checks import check_lengths, int_array, int_at_least, is_concrete, positive_int
 from pkvjax.cache.hashing import Salt, salt_words
 
 
@@ -50,10 +50,7 @@ def row(value: Any, rows: int) -> int | Int[Array, ""]:
 
 def lengths(name: str, value: Any, rows: int) -> Int[Array, " rows"]:
     array = _one_a_row(name, int_array(name, value, "rows"), rows)
-    if is_concrete(array) and (values := np.asarray(array)).min() < 0:
-        raise ValueError(
-            f"{name}[{values.argmin()}] is {values.min()}, but lengths cannot be negative."
-        )
+    check_lengths(name, array)
     return array
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from pkvjax._checks import int_array, int_at_least, is_concrete
+from pkvjax._checks import check_lengths, int_array, int_at_least, is_concrete
 from pkvjax.cache.pages import KVPages
 
 # Up to this many pairs, comparing everything with everything beats a binary search.
@@ -175,11 +175,7 @@ def _lengths(name: str, value: Any, rows: int) -> Int[Array, " rows"]:
         raise ValueError(
             f"{name} has {lengths.size} rows, but block_tables has {rows}. Give one length a row."
         )
-    if is_concrete(lengths) and (values := np.asarray(lengths)).min(initial=0) < 0:
-        raise ValueError(
-            f"{name}[{values.argmin()}] is {values.min()}, but lengths cannot be negative. "
-            "Use 0 for an idle row."
-        )
+    check_lengths(name, lengths, "Use 0 for an idle row.")
     return lengths
 
 

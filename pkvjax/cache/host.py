@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pkvjax._sharding import is_tracing, per_shard, varying_alike
-from pkvjax.cache.copy import exact_view, put_pages, split_of, take_pages
+from pkvjax.cache.copy import exact_view, put_pages, split_of, take_pages, valid_destinations
 
 Space = jax.memory.Space
 
@@ -149,7 +149,7 @@ def _updated(data: Array, result: Array) -> Array:
 @functools.partial(jax.jit, donate_argnames="targets")
 def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Array) -> list[Array]:
     """Copies page by page between memory spaces, skipping pairs outside the pools."""
-    valid = (src >= 0) & (src < len(sources[0])) & (dst >= 0) & (dst < len(targets[0]))
+    valid = valid_destinations(src, dst, len(sources[0]), len(targets[0])) >= 0
     pairs_per_trip = math.ceil(_TRANSFERS_PER_TRIP / len(sources))
     # The last trip is filled up by repeating a pair, which does no harm.
     (pairs,) = jnp.nonzero(valid, size=src.size + pairs_per_trip, fill_value=jnp.argmax(valid))

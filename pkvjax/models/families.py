@@ -7,6 +7,7 @@ from typing import Literal
 
 import jax
 
+from pkvjax.attention.dispatch import check_implementation
 from pkvjax.models.config import Config
 from pkvjax.models.rope import Rope, read_rope
 from pkvjax.models.spec import CacheSpec
@@ -108,8 +109,7 @@ class Architecture:
 
 def read_architecture(config: Config, implementation: Implementation) -> Architecture:
     """The architecture in `config`, or an error that names what `CausalLM` cannot run."""
-    if implementation not in (None, "pallas", "xla"):
-        raise ValueError(f"implementation must be 'pallas', 'xla' or None, got {implementation!r}")
+    check_implementation(implementation)
     family = _read_family(config)
     spec = CacheSpec.from_config(config)
     heeded = dataclasses.replace(config, fields={name: config.get(name) for name in family.options})
