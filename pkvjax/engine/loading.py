@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from pkvjax.models.causal_lm import CausalLM
 from pkvjax.models.config import end_tokens
-from pkvjax.models.files import Location, locate_checkpoint
+from pkvjax.models.files import Location, locate_checkpoint, locate_tokenizer
 from pkvjax.models.tokenizer import Tokenizer
 from pkvjax.models.weights import weight_dtype
 
@@ -45,5 +45,5 @@ def load_text(
         raise TypeError(
             f"tokenizer must be a hub name or a folder, got {type(tokenizer).__name__}."
         )
-    folder = locate_checkpoint(tokenizer)
+    folder = locate_tokenizer(tokenizer)
     return Tokenizer(folder), frozenset(end_tokens(own or folder))

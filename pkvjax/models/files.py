@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 Location = str | os.PathLike[str]
@@ -13,7 +13,7 @@ Location = str | os.PathLike[str]
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
-    _WEIGHT_INDEX,
+    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -68,13 +68,28 @@ def locate_checkpoint(name_or_folder: Location) -> Path:
     # The hub's cache names the folder after its commit. Asking for that commit keeps the files
     # consistent with each other, and needs no network once they are cached.
     name, commit = str(name_or_folder), folder.name
-    for filename in _SMALL_FILES:
+    for filename in (*_SMALL_FILES, _WEIGHT_INDEX):
         _download_if_present(name, filename, commit)
     if (folder / _WEIGHT_INDEX).is_file():
+        _download_if_present(name, _WEIGHTS, commit)  # an index beside it is a leftover
+    if (folder / _WEIGHT_INDEX).is_file() and not (folder / _WEIGHTS).is_file():
         for shard in _shard_names(folder / _WEIGHT_INDEX):
             _download(name, shard, commit)
     else:
         _download(name, _WEIGHTS, commit)
+    return folder
+
+
+def locate_tokenizer(name_or_folder: Location) -> Path:
+    """The folder with a tokenizer and any configs beside it. No weights are fetched."""
+    path = Path(name_or_folder).expanduser()
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    if not isinstance(name_or_folder, str):
+        raise FileNotFoundError(f"the folder {path} does not exist")
+    folder = _download(name_or_folder, "tokenizer.json").parent
+    for filename in _SMALL_FILES:
+        _download_if_present(name_or_folder, filename, folder.name)
     return folder
 
 
@@ -110,12 +125,26 @@ def _no_safetensors(where: Location) -> str:
 
 
 def _download_if_present(name: str, filename: str, commit: str) -> None:
+    # The cache also records which files a commit lacks, which hf_hub_download does not consult.
+    if try_to_load_from_cache(name, filename, revision=commit) is not None:
+        return
     try:
         _download(name, filename, commit)
     except (FileNotFoundError, ConnectionError) as error:
-        # Offline, a file that was never cached cannot be told from one that does not exist.
-        if not isinstance(error.__cause__, errors.EntryNotFoundError):
+        # Offline, a file that was never asked for cannot be told from one that does not exist.
+        # A hub that is busy or failing raises the same error, but may have the file next time.
+        cause = error.__cause__
+        if not isinstance(cause, errors.EntryNotFoundError):
             raise
+        status = _status(cause)
+        if status is not None and (status in (408, 429) or status >= 500):
+            raise
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status that led to `error`, or None if the hub gave no answer."""
+    answer = getattr(error.__cause__, "response", None)
+    return None if answer is None else answer.status_code
 
 
 def _download(name: str, filename: str, commit: str | None = None) -> Path:
@@ -137,8 +166,8 @@ def _download(name: str, filename: str, commit: str | None = None) -> Path:
             "for a private model, run `hf auth login` or set HF_TOKEN"
         ) from error
     except errors.LocalEntryNotFoundError as error:
-        answer = getattr(error.__cause__, "response", None)
-        reason = "is offline or out of reach" if answer is None else f"said {answer.status_code}"
+        status = _status(error)
+        reason = "is offline or out of reach" if status is None else f"said {status}"
         raise ConnectionError(
             f"{name!r} is not a folder, its {filename} is not cached, and the hub {reason}. "
             "Check the name, the connection and HF_HUB_OFFLINE, or pass a local folder"
@@ -150,4 +179,9 @@ def _download(name: str, filename: str, commit: str | None = None) -> Path:
         raise ConnectionError(
             f"the hub answered {error.response.status_code} for {filename} of {name}. "
             "Check the name and HF_TOKEN, or try again later"
+        ) from error
+    except errors.HTTPError as error:  # the base of its HTTP client's errors, and no OSError
+        raise ConnectionError(
+            f"the download of {filename} of {name} failed: {error}. "
+            "Check the connection and any proxy, and try again"
         ) from error

@@ -5,6 +5,8 @@ import hashlib
 import http.server
 import json
 import threading
+import time
+import types
 
 import huggingface_hub
 import jax
@@ -13,8 +15,10 @@ import numpy as np
 import pytest
 
 from pkvjax import CausalLM
+from pkvjax.engine.loading import load_text
 from pkvjax.models import files
 from pkvjax.models.config import end_tokens
+from tests.engine.tiny_llm import byte_tokenizer
 from tests.models import tiny
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -85,7 +89,12 @@ def test_end_tokens_prefer_the_generation_config(tmp_path):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A hub on loopback with the models a/whole, a/pickled and a/gated."""
+    """A hub on loopback with the models a/whole, a/pickled and a/gated.
+
+    It lists the files that it was `asked` for. It answers 503 for those that are `busy`, and hangs
+    up on downloads of those that are `cut`.
+    """
+    state = types.SimpleNamespace(asked=[], busy=set(), cut=set())
     tiny.save(tmp_path / "whole", "qwen3")
     (tiny.save(tmp_path / "pickled", "qwen3") / "model.safetensors").unlink()
 
@@ -93,13 +102,16 @@ def hub(tmp_path, monkeypatch):
         def do_HEAD(self):
             _, _, model, *_, filename = self.path.split("/")
             path, body, error = tmp_path / model / filename, b"", None
-            if path.is_file():
+            state.asked.append(filename)
+            if filename in state.busy:
+                error = "Busy"
+            elif path.is_file():
                 body = path.read_bytes()
             elif model == "gated":
                 error = "GatedRepo"
             else:
                 error = "EntryNotFound" if path.parent.exists() else "RepoNotFound"
-            self.send_response({None: 200, "GatedRepo": 401}.get(error, 404))
+            self.send_response({None: 200, "GatedRepo": 401, "Busy": 503}.get(error, 404))
             self.send_header("X-Error-Code", error or "")
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -108,7 +120,9 @@ def hub(tmp_path, monkeypatch):
             return body
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            body = self.do_HEAD()
+            if state.asked[-1] not in state.cut:
+                self.wfile.write(body)
 
         def log_message(self, *_):
             pass
@@ -118,13 +132,14 @@ def hub(tmp_path, monkeypatch):
         download = functools.partial(
             huggingface_hub.hf_hub_download,
             endpoint=f"http://127.0.0.1:{server.server_port}",
-            cache_dir=tmp_path / "cache",
             token=False,
         )
         monkeypatch.setattr(files, "hf_hub_download", download)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(time, "sleep", lambda _: None)  # between retries
+        yield state
         server.shutdown()
 
 
@@ -149,3 +164,37 @@ def test_a_download_shows_progress_and_then_works_offline(hub, monkeypatch, caps
     assert CausalLM.from_pretrained("a/whole").spec == spec
     with pytest.raises(ConnectionError, match="offline"):
         CausalLM.from_pretrained("a/pickled")
+
+
+def test_a_cached_model_asks_the_hub_only_for_its_commit(hub):
+    files.locate_checkpoint("a/whole")
+    hub.asked.clear()
+    files.locate_checkpoint("a/whole")
+    assert hub.asked == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "filename"), [("busy", "generation_config.json"), ("cut", "model.safetensors")]
+)
+def test_a_file_that_the_hub_fails_to_send(hub, fault, filename):
+    getattr(hub, fault).add(filename)
+    with pytest.raises(ConnectionError, match=filename):
+        files.locate_checkpoint("a/whole")
+
+
+def test_a_single_file_wins_over_a_stale_index(hub, tmp_path):
+    index = tmp_path / "whole" / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
+    (found,) = files.weight_files(files.locate_checkpoint("a/whole"))
+    assert found.name == "model.safetensors"
+
+
+def test_a_tokenizer_needs_no_weights_beside_it(hub, tmp_path):
+    model = tiny.save(tmp_path / "model", "qwen3", eos_token_id=3)
+    (tmp_path / "words").mkdir()
+    for name in ("whole", "words"):
+        byte_tokenizer().save(str(tmp_path / name / "tokenizer.json"))
+    for source in ("a/whole", "a/words", tmp_path / "words"):
+        tokenizer, ends = load_text(model, source)
+        assert (len(tokenizer.encode("abc")), ends) == (3, {3})
+    assert "model.safetensors" not in hub.asked
