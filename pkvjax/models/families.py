@@ -158,7 +158,7 @@ def read_architecture(config: Config, implementation: Implementation) -> Archite
         mlp_bias=heeded.flag("mlp_bias"),
         activation=activation,
         norm=norm,
-        tied=config.flag("tie_word_embeddings"),
+        tied=_is_tied(config),
         logit_cap=heeded.optional_number("final_logit_softcapping"),
         max_context=min(rope.limit or _context(config, max_positions) for rope in ropes.values()),
     )
@@ -185,6 +185,12 @@ def _read_family(config: Config) -> Family:
     if config.get("use_bidirectional_attention"):
         raise config.error("use_bidirectional_attention is set, but CausalLM is causal")
     return FAMILIES[model_type]
+
+
+def _is_tied(config: Config) -> bool:
+    """A multimodal model owns the output matrix, so its own config can untie it too."""
+    outer = dataclasses.replace(config, fields=config.outer)
+    return config.flag("tie_word_embeddings") and outer.flag("tie_word_embeddings", default=True)
 
 
 def _rope_parameters(config: Config, family: Family, layer_type: str) -> Config:

@@ -80,6 +80,15 @@ def test_shards_in_bfloat16_with_harmless_extras_load_the_same(tmp_path):
         CausalLM.from_pretrained(tmp_path)
 
 
+def test_a_multimodal_gemma3_is_untied_by_its_outer_config(tmp_path):
+    weights = tiny.tensors("gemma3")
+    weights["lm_head.weight"] = -weights["model.embed_tokens.weight"]
+    outer = {"model_type": "gemma3", "text_config": tiny.references()["gemma3"]["config"]}
+    tiny.save(tmp_path, "gemma3", weights, tie_word_embeddings=False, **outer)
+    head = CausalLM.from_pretrained(tmp_path).vocabulary.head
+    np.testing.assert_array_equal(head[...], weights["lm_head.weight"])
+
+
 def test_end_tokens_prefer_the_generation_config(tmp_path):
     assert end_tokens(tiny.save(tmp_path, "qwen3")) == ()
     assert end_tokens(tiny.save(tmp_path, "qwen3", eos_token_id=0)) == (0,)
