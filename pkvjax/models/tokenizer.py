@@ -37,7 +37,7 @@ class Tokenizer:
         # Settings left over from training would silently cut or pad prompts.
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._settings = self._read("special_tokens_map.json") | self._read("tokenizer_config.json")
+        self._settings = self._read_settings()
         self._template = self._read_template()
 
     @property
@@ -92,6 +92,13 @@ class Tokenizer:
     def _read(self, name: str) -> dict[str, Any]:
         path = self._folder / name
         return read_json(path) if path.is_file() else {}
+
+    def _read_settings(self) -> dict[str, Any]:
+        """Both files name special tokens. The one that transformers heeds wins."""
+        settings, tokens = map(self._read, ("tokenizer_config.json", "special_tokens_map.json"))
+        settings = tokens | settings if "added_tokens_decoder" in settings else settings | tokens
+        extra = settings.get("extra_special_tokens")
+        return settings | extra if isinstance(extra, dict) else settings
 
     def _read_template(self) -> str | None:
         if (path := self._folder / "chat_template.jinja").is_file():

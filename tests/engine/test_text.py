@@ -1,5 +1,7 @@
 """Incremental decoding gives the text of decoding all at once."""
 
+import json
+
 import numpy as np
 import pytest
 import tokenizers
@@ -7,7 +9,7 @@ from tokenizers import decoders
 
 from pkvjax.engine.text import TextStream
 from pkvjax.models.tokenizer import Tokenizer
-from tests.engine.tiny_llm import END
+from tests.engine.tiny_llm import END, byte_tokenizer
 
 TEXT = "naïve 東京 👩‍🔬 ok"
 
@@ -72,3 +74,19 @@ def test_work_is_linear(tokenizer, monkeypatch, kind):
     monkeypatch.setattr(tokenizer, "decode", lambda ids: sizes.append(len(ids)) or decode(ids))
     assert "".join(pieces(tokenizer, tokens, "never")) == decode(tokens)
     assert sum(sizes) < 25 * len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("settings", "want"),
+    [
+        ({"eos_token": "<s>"}, "</s>|"),
+        ({"eos_token": "<s>", "added_tokens_decoder": {}}, "<s>|"),
+        ({"extra_special_tokens": {"eot_token": "<s>"}}, "</s>|<s>"),
+    ],
+)
+def test_a_template_gets_the_special_tokens_that_transformers_gives_it(settings, want, tmp_path):
+    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    template = {"chat_template": "{{ eos_token }}|{{ eot_token }}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | template))
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    assert Tokenizer(tmp_path).render_chat([{"role": "user", "content": "Hi"}]) == want
