@@ -152,7 +152,7 @@ def _scale(name: str, scale: Any, data: Any) -> Float[Array, " kv_heads"] | None
         return None
     scale = 1.0 if scale is None else scale
     concrete = is_concrete(scale)
-    scale = np.asarray(scale, np.float32) if concrete else jnp.asarray(scale, jnp.float32)
+    scale = np.asarray(scale, np.float32).copy() if concrete else jnp.asarray(scale, jnp.float32)
     num_kv_heads = data.shape[2]
     if scale.shape not in ((), (num_kv_heads,)):
         raise ValueError(
@@ -161,5 +161,6 @@ def _scale(name: str, scale: Any, data: Any) -> Float[Array, " kv_heads"] | None
         )
     if concrete and not np.all(np.isfinite(scale) & (scale > 0)):
         raise ValueError(f"{name} must be positive and finite, got {scale}.")
-    # Always a buffer of its own: JAX refuses to donate one buffer twice.
+    # Always a buffer of its own: JAX refuses to donate one buffer twice, and on a CPU it would
+    # share the memory of the caller's array but for the copy above.
     return jnp.full(num_kv_heads, scale, jnp.float32)

@@ -61,3 +61,11 @@ def assert_holds(cache, *rows):
             held = data[table[place // PAGE_SIZE], :, :, place % PAGE_SIZE]
             np.testing.assert_array_equal(held[:, 0], keys_of(values, layer))
             np.testing.assert_array_equal(held[:, 1], -keys_of(values, layer))
+
+
+def shareable(array):
+    """A copy on a 64-byte boundary, where JAX on a CPU uses NumPy's memory as its own."""
+    memory = np.zeros(array.nbytes + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype)
+    copy[:] = array
+    return copy

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pkvjax import KVPages
+from tests.cache.rows import shareable
 
 FP8 = jnp.float8_e4m3fn
 SIZES = {"num_pages": 5, "page_size": 8, "num_kv_heads": 3, "head_dim": 16}
@@ -46,6 +47,13 @@ def test_pools_made_from_one_scale_can_be_donated():
     pools = [KVPages.create(**SIZES, dtype=FP8, k_scale=scale, v_scale=scale) for _ in range(2)]
     pools = jax.jit(lambda x: x, donate_argnums=0)(pools)
     np.testing.assert_array_equal(pools[1].v_scale, scale)
+
+
+def test_scales_do_not_follow_the_array_they_came_from():
+    scale = shareable(np.float32([1, 2, 3]))
+    pages = KVPages.create(**SIZES, dtype=FP8, k_scale=scale)
+    scale[:] = 7
+    np.testing.assert_array_equal(pages.k_scale, [1, 2, 3])
 
 
 @pytest.mark.parametrize(
