@@ -67,6 +67,8 @@ def parents(value: Any, rows: int) -> Int[Array, " rows"]:
 
 
 def mask(value: Any, rows: int) -> Bool[Array, " rows"]:
+    # JAX may read NumPy's memory after the call has returned, when the caller has changed it.
+    value = value.copy() if isinstance(value, np.ndarray) else value
     array = _one_a_row("mask", jnp.asarray(value), rows)
     if array.dtype != bool:
         raise ValueError(

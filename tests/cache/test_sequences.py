@@ -16,6 +16,7 @@ from tests.cache.rows import (
     new_cache,
     packed,
     padded,
+    shareable,
     store,
 )
 
@@ -34,6 +35,15 @@ def test_extend_describes_the_new_tokens(cache):
     assert batch.positions.tolist() == [10, 0, 1, 2]
     assert after.num_free_pages == PAGES - 6
     assert_holds(cache, A, B)
+
+
+def test_a_mask_may_be_reused_before_the_device_has_read_it(cache):
+    mask, big = shareable(np.array([False, True, False, False])), jnp.ones((1000, 1000))
+    jax.block_until_ready(cache.release(mask))
+    big @ big  # keeps the device busy
+    after = cache.release(mask)
+    mask[:] = ~mask
+    assert_holds(after, A)
 
 
 def test_gather_is_dense(cache):
