@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, UInt32
 
+from pkvjax._checks import is_concrete
 from pkvjax._sharding import varying_alike
 
 KEY_WORDS = 4
@@ -41,7 +42,8 @@ def salt_words(salt: Salt, rows: int) -> UInt32[Array, "key_words rows"]:
         return jnp.broadcast_to(digest[:, None], (KEY_WORDS, rows))
     values = salt if isinstance(salt, jax.Array) else np.asarray(salt)
     fits = issubclass(values.dtype.type, numbers.Integral) and values.shape in ((), (rows,))
-    if fits and isinstance(values, np.ndarray):
+    if fits and values.dtype.itemsize > 4 and is_concrete(values):
+        values = np.asarray(values)
         fits = values.min() >= -(2**31) and values.max() < 2**32
     if not fits:
         raise ValueError(

@@ -74,6 +74,14 @@ def test_each_row_may_have_its_own_salt():
     assert hits(cached(new_cache(), A, salt=7), A, A, salt=[1, 7, 0, 0]) == [0, 12]
 
 
+def test_a_wide_salt_on_the_device_does_not_wrap():
+    with jax.enable_x64():
+        narrow, wide = jax.device_put((np.int64(7), np.int64(2**32 + 7)))
+        np.testing.assert_array_equal(salt_words(narrow, 1), salt_words(7, 1))
+        with pytest.raises(ValueError, match="salt must be"):
+            salt_words(wide, 1)
+
+
 def test_no_hit_after_the_weights_changed():
     cache = append(new_cache(), A, B).publish(*padded(A, B))
     cache, saved = cache.swap_out(1)
