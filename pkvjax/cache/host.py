@@ -50,7 +50,7 @@ def take(datas: list[Array], ids: Any) -> list[Array]:
 
 def put(datas: list[Array], ids: Any, staged: list[Array], *, donate: bool) -> list[Array]:
     """Stores `staged` at `ids` of host pools, skipping ids outside them."""
-    if not donate and not _is_traced(datas):
+    if not donate and not is_tracing():
         datas = jax.device_put(datas, may_alias=False)
     return _copy_slices(staged, datas, jnp.arange(ids.size), ids, split=split_of(datas))
 

@@ -136,6 +136,14 @@ def test_a_pinned_pool_that_numpy_still_views_is_not_overwritten():
     np.testing.assert_array_equal(bits(after), expected(pool(12, seed=5), pool(20), [0], [1]))
 
 
+def test_vmap_does_not_donate_a_pinned_target():
+    source, target = pool(12, seed=5), pool(20)
+    stacked = jax.device_put(target.data[None], place("pinned_host"))
+    after = jax.vmap(lambda data: swap_blocks(source, KVPages(data), [0], [1]))(stacked)
+    np.testing.assert_array_equal(bits(after)[0], expected(source, target, [0], [1]))
+    assert np.array(stacked).tobytes() == bits(target).tobytes()
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_copies_and_swaps_need_no_temporary_the_size_of_a_pool(dtype):
     def both(target, source, src, dst):
