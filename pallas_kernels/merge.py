@@ -37,12 +37,10 @@ def run(
         if lse_ref is not None:
             lanes.scatter(lse_ref, address, lse * (1 / LOG2_E), per_query)
 
-    def merge_attention(
-        items: Ref, merges: Ref, real_tokens: Ref, partial_out: Ref, partial_lse: Ref
-    ) -> None:
+    def merge_attention(merges: Ref, real_tokens: Ref, partial_out: Ref, partial_lse: Ref) -> None:
         merge, offset = lax.axis_index("merge"), lax.axis_index("queries")
-        line, slot, parts = (merges[merge, column] for column in range(3))
-        item = Item.read(items, line)
+        item = Item.read(merges, merge)
+        slot, parts = item.slot, item.part
         queries = jnp.where(parts > 0, jnp.minimum(item.queries, size), 0)
         padding = real_tokens[0] * problem.q_heads
         if tiling.early_launch:
@@ -92,7 +90,7 @@ def run(
         grid=grid,
         grid_names=("merge", "queries"),
         compiler_params=lanes.COMPILER_PARAMS,
-    )(*schedule, outputs.partial_out, outputs.partial_lse)
+    )(schedule.merges, schedule.real_tokens, outputs.partial_out, outputs.partial_lse)
     # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that
     # it updates its operands in place.
     return lax.optimization_barrier(jax.tree.map(jax.freeze, (out_ref, lse_ref)))

@@ -41,7 +41,8 @@ class Schedule(NamedTuple):
     """Worker `w` starts at line `w` of `items`, and the last line is always empty."""
 
     items: Ref  # [lines, fields of an Item]
-    merges: Ref  # [merges, 3]: a line of each split tile, its first slot, its number of parts
+    # Likewise, for each split tile, but `slot` is its first and `part` counts its parts.
+    merges: Ref
     real_tokens: Ref  # [1]; the rest of the token axis is padding
 
 

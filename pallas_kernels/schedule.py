@@ -110,8 +110,8 @@ def _equal_shares(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, 
         slot=jnp.where(parts > 1, worker + tile, -1),
         successor=jnp.where(tile_end < run_end, workers + tile + 1, line.size - 1),
     )
-    merges = jnp.stack([line, first_worker + tile, parts * (live & (item.part == 1))], axis=1)
-    return item.table(), merges[:workers], workers + max_tiles
+    merges = item._replace(slot=first_worker + tile, part=parts * (live & (item.part == 1)))
+    return item.table(), merges.table()[:workers], workers + max_tiles
 
 
 def _choose_parts(tiling: Tiling, tiles: Ints, longest: Ints, mean: Array, slots: int) -> Ints:
@@ -193,9 +193,9 @@ def _queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, i
     # Each split tile's first part enters itself in the list of merges.
     merge = _take(merge_ends - heads * tiles, row) + head * count + tile
     opens = (item.queries > 0) & (item.slot >= 0) & (item.part == 0)
-    merges = jnp.zeros((max(slots // 2, 1), 3), jnp.int32)
+    merges = jnp.zeros((max(slots // 2, 1), len(Item._fields)), jnp.int32)
     merges = merges.at[jnp.where(opens, merge, len(merges))].set(
-        jnp.stack([line, item.slot, cuts], axis=1), mode="drop"
+        item._replace(part=cuts).table(), mode="drop"
     )
     return item.table(), merges, slots
 

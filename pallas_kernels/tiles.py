@@ -61,6 +61,7 @@ def store_result(
         staging[...] = out.astype(problem.dtype)
         lanes.sync()
         rows = plgpu.load(staging, layout=layout)
+        # No barrier: new queries have this layout too, so a thread overwrites only what it read.
         reuse_staging()
         address = item.address(problem, row_numbers(count, layout) + first)
         lanes.scatter(outputs.out, address, rows, layout)

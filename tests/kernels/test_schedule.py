@@ -53,12 +53,12 @@ def test_every_query_meets_its_keys_once(name, seed):
     q_lens = rng.integers(1, longest + 1, 24) * (rng.random(24) < rng.random())
     q_lens = np.where(np.cumsum(q_lens) <= problem.tokens, q_lens, 0)
     kv_lens = q_lens + (2 ** rng.uniform(0, 15.9, 24)).astype(int) - 1
-    by_worker, items, work, num_slots, _ = runs(problem, kv_lens, q_lens)
+    by_worker, _, work, num_slots, _ = runs(problem, kv_lens, q_lens)
 
     tiles = collections.defaultdict(list)
     for item in (item for run in by_worker for item in run):
         tiles[item.row, item.kv_head, item.first_query].append(item)
-    merges = {items[line][:2] + items[line][4:5]: (slot, n) for line, slot, n in work.merges if n}
+    merges = {(m.row, m.kv_head, m.first_query): m for m in map(Item._make, work.merges) if m.part}
     covered, slots = np.zeros((24, problem.kv_heads), int), []
     for key, parts in tiles.items():
         parts.sort(key=lambda item: item.part)
@@ -79,7 +79,9 @@ def test_every_query_meets_its_keys_once(name, seed):
             assert tile.slot == -1
         else:
             slots += [item.slot for item in parts]
-            assert merges.pop(key) == (tile.slot, len(parts))
+            merge = merges.pop(key)
+            assert (merge.slot, merge.part) == (tile.slot, len(parts))
+            assert (merge.first_token, merge.queries) == (tile.first_token, tile.queries)
             assert [item.slot - tile.slot for item in parts] == list(range(len(parts)))
     assert not merges
     assert len(set(slots)) == len(slots) and all(0 <= slot < num_slots for slot in slots)
