@@ -70,10 +70,6 @@ class _Kernel:
     counter: Ref | None  # of the items taken from the queue; None in a fixed schedule
     shared: _Shared
 
-    @property
-    def consumers(self) -> int:
-        return self.tiling.queries // MMA_ROWS
-
     def start(self) -> _Cursor:
         item = Item.read(self.inputs.schedule.items, lax.axis_index("worker"))
         return _Cursor(item, jnp.int32(0), jnp.int32(0))
@@ -223,7 +219,7 @@ class _Kernel:
         # A consumer without queries, as beside a decode row, leaves the tensor cores to the rest.
         busy_until = jnp.where(me * MMA_ROWS < item.queries, steps, 1)
         running, weights, weighted = lax.fori_loop(1, busy_until, next_block, carry)
-        if self.consumers > 1:
+        if tiling.consumers > 1:
             pl.loop(busy_until, steps)(skip_block)
 
         following = self.advance(cursor)
@@ -249,8 +245,7 @@ def _ring(shape: tuple[int, ...], dtype: Any, writers: int, readers: int, **opti
 
 
 def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) -> Outputs:
-    consumers, dim = tiling.queries // MMA_ROWS, problem.head_dim
-    wideners = tiling.wideners
+    consumers, wideners, dim = tiling.consumers, tiling.wideners, problem.head_dim
     copies = tiling.keys // piece_size(problem, tiling)
     # The fetcher is never more items ahead than there are stages to fill.
     boxes = tiling.stages + tiling.fp8_stages + 2

@@ -24,14 +24,19 @@ class Tiling:
     wideners: int = 0  # warpgroups that widen them
     early_launch: bool = True  # the merge kernel may start before the main one has ended
 
+    @property
+    def consumers(self) -> int:
+        """The warpgroups that share a tile on Hopper."""
+        return self.queries // MMA_ROWS
+
 
 def choose(problem: Problem, target: Target) -> Tiling:
-    return (_for_hopper if target.has_wgmma else _for_portable)(problem, target)
-
-
-def _for_hopper(problem: Problem, target: Target) -> Tiling:
-    dim = problem.head_dim
     one_tile = problem.max_queries <= MMA_ROWS
+    return (_for_hopper if target.has_wgmma else _for_portable)(problem, target, one_tile)
+
+
+def _for_hopper(problem: Problem, target: Target, one_tile: bool) -> Tiling:
+    dim = problem.head_dim
     # A thread block has room for four warpgroups, or three when their products are wider.
     warpgroups = 4 if dim <= 128 else 3
     consumers = 1 if one_tile else min(2, warpgroups - 1 - problem.fp8)
@@ -53,9 +58,8 @@ def _for_hopper(problem: Problem, target: Target) -> Tiling:
     )
 
 
-def _for_portable(problem: Problem, target: Target) -> Tiling:
+def _for_portable(problem: Problem, target: Target, one_tile: bool) -> Tiling:
     dim = problem.head_dim
-    one_tile = problem.max_queries <= MMA_ROWS
     # Two tiles of queries share each fragment of K and V, if registers allow.
     queries = MMA_ROWS if one_tile or dim > 128 else 2 * MMA_ROWS
     keys = 64 if dim * queries <= 128 * MMA_ROWS else 32
