@@ -40,7 +40,7 @@ def _int(bits: int) -> ir.Type:
     return ir.IntegerType.get_signless(bits)
 
 
-def _ptx(code: str, constraints: str, operands: list[ir.Value], results: int = 0) -> list[ir.Value]:
+def ptx(code: str, constraints: str, operands: list[ir.Value], results: int = 0) -> list[ir.Value]:
     """Runs `code`, whose first `results` operands are 32-bit outputs."""
     word = _int(32)
     types = {0: ir.Type.parse("!llvm.void"), 1: word}
@@ -89,11 +89,20 @@ def _row_layout(layout: Layout, ndim: int) -> Layout:
 
 
 def gather(
-    ref: Ref, rows: Int32[Array, "n"], layout: Layout, columns: int | None = None
+    ref: Ref,
+    rows: Int32[Array, "n"],
+    layout: Layout,
+    columns: int | None = None,
+    *,
+    once: bool = False,
 ) -> Shaped[Array, "n ..."]:
-    """`ref[rows]`, from global memory; `columns` pads the rows with zeros to suit the layout."""
+    """`ref[rows]`, from global memory; `columns` pads the rows with zeros to suit the layout.
+
+    What is read only `once` is the first to leave the caches.
+    """
     shape = (rows.size, columns or ref.shape[1]) if ref.ndim == 2 else rows.shape
     signed = True if jnp.issubdtype(ref.dtype, jnp.integer) else None
+    policy = ".cs" if once else ""
 
     @plgpu.inline_mgpu(
         arg_types=(_READ_ONLY, _row_layout(layout, ref.ndim)),
@@ -105,10 +114,10 @@ def gather(
         count = mgpu.bitwidth(register_type) // 32
         suffix, names = _words(count, 0)
         zero = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
-        code = f"{zero}@${count} ld.global.{suffix} {names}, [${count + 1}];"
+        code = f"{zero}@${count} ld.global{policy}.{suffix} {names}, [${count + 1}];"
         registers = np.empty(tiled.registers_shape(shape), object)
         for index, valid, address in _accesses(ref, rows, shape, tiled):
-            words = _ptx(code, "=r," * count + "b,l", [valid, address], count)
+            words = ptx(code, "=r," * count + "b,l", [valid, address], count)
             packed = vector.from_elements(ir.VectorType.get((count,), _int(32)), words)
             registers[index] = vector.bitcast(register_type, packed)
         return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=signed)
@@ -130,9 +139,19 @@ def scatter(
             words = [vector.extract(packed, [], [i]) for i in range(count)]
             suffix, names = _words(count, 2)
             code = f"@$0 st.global.{suffix} [$1], {names};"
-            _ptx(code, "b,l" + ",r" * count, [valid, address, *words])
+            ptx(code, "b,l" + ",r" * count, [valid, address, *words])
 
     store(ref, rows, plgpu.layout_cast(value, layout))
+
+
+def store_narrow(ref: Ref, value: Array, layout: Layout) -> None:
+    """`ref[...] = value`, to global memory, which JAX 0.12 refuses at under 4 bytes a thread."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: Any, ref: ir.Value, value: mgpu.FragmentedArray) -> None:
+        value.store_untiled(ref, optimized=False)
+
+    store(ref, value)
 
 
 def take_ticket(counter: Ref, into: Ref) -> None:
@@ -142,7 +161,7 @@ def take_ticket(counter: Ref, into: Ref) -> None:
     def take(_: Any, counter: ir.Value, into: ir.Value) -> None:
         address = llvm.ptrtoint(_int(64), mgpu.utils.memref_ptr(counter))
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
-            [ticket] = _ptx("atom.global.add.u32 $0, [$1], 1;", "=r,l", [address], 1)
+            [ticket] = ptx("atom.global.add.u32 $0, [$1], 1;", "=r,l", [address], 1)
             llvm.store(ticket, mgpu.utils.memref_ptr(into))
 
     take(counter, into)
@@ -251,17 +270,17 @@ def start_gather(
         ):
             valid, address = select(sources)
             read = arith.select(valid, mgpu.c(size, i32), mgpu.c(0, i32))  # the rest is zeroed
-            _ptx(code, "r,l,r", [target, address, read])
+            ptx(code, "r,l,r", [target, address, read])
 
     start(ref, rows, tile)
 
 
 def commit_gathers() -> None:
     """Closes a group of started gathers."""
-    plgpu.inline_mgpu()(lambda _: _ptx("cp.async.commit_group;", "", []) or None)()
+    plgpu.inline_mgpu()(lambda _: ptx("cp.async.commit_group;", "", []) or None)()
 
 
 def await_gathers(pending: int) -> None:
     """Waits until at most `pending` of the warpgroup's groups are unfinished."""
-    plgpu.inline_mgpu()(lambda _: _ptx(f"cp.async.wait_group {pending};", "", []) or None)()
+    plgpu.inline_mgpu()(lambda _: ptx(f"cp.async.wait_group {pending};", "", []) or None)()
     sync()

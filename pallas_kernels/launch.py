@@ -1,14 +1,22 @@
-"""One attention call: schedule the work, run the kernel for this GPU, merge what was split."""
+"""The entry points, which choose a kernel and its tiling for this GPU.
+
+An attention call schedules the work, runs the kernel, and merges what was split.
+"""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import schedule, target, tuning
+from pallas_kernels.folded import Folded
 from pallas_kernels.problem import Inputs, Outputs, Problem
 from pallas_kernels.varying import on_own_device
+
+# In weights. A smaller product is too quick to repay the compiling of a kernel.
+_SMALLEST_MATRIX = 1 << 21
 
 
 def paged_attention(
@@ -98,3 +106,32 @@ def _launch(
     outputs = (hopper if has_wgmma else portable).run(problem, tiling, inputs, out_types)
     out, lse = merge.run(problem, tiling, work, outputs)
     return out.reshape(q.shape), None if lse is None else lse.reshape(q.shape[:2])
+
+
+def dense_product(
+    folded: Folded,
+    x: Float[Array, "tokens inputs"],
+    matrix: Float[Array, "rows inputs"],
+    gain: Float[Array, " inputs"] | None,
+    residual: Float[Array, "tokens outputs"] | None,
+) -> Callable[..., Array] | None:
+    """The kernel for four operands like these, or None if the product is better left to XLA."""
+    gpu = target.current_target()
+    if gpu is None or not gpu.has_wgmma or jax.__version_info__ < target.OLDEST_JAX:
+        return None
+    (tokens, inputs), outputs = x.shape, len(matrix) // folded.halves
+    if not 0 < tokens <= tuning.MMA_ROWS or matrix.size < _SMALLEST_MATRIX:
+        return None
+    # XLA reports shapes that disagree. float16 could overflow before the norm's scale is applied.
+    shapes = x.shape, (folded.halves * outputs, inputs), (inputs,), (tokens, outputs)
+    for operand, shape in zip((x, matrix, gain, residual), shapes, strict=True):
+        if operand is not None and (operand.shape, operand.dtype) != (shape, jnp.bfloat16):
+            return None
+
+    from pallas_kernels import dense, matvec
+
+    if tokens == 1 and matvec.takes(matrix):
+        return functools.partial(on_own_device, functools.partial(matvec.run, folded))
+    if tokens > 1 and (tiling := tuning.choose_dense(tokens, inputs, outputs, folded.halves, gpu)):
+        return functools.partial(on_own_device, functools.partial(dense.run, tiling, folded))
+    return None

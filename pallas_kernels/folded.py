@@ -1,0 +1,37 @@
+"""The elementwise work that is folded into a product with weights."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Folded:
+    """An RMS norm of the inputs, a gate on the outputs and a residual, each if it is given.
+
+    The norm's gain is applied to the inputs as they are read, and its scale to the result.
+    """
+
+    eps: float = 0.0
+    offset: float = 0.0  # added to the gain
+    activation: Callable[[Array], Array] | None = None
+
+    @property
+    def halves(self) -> int:
+        """The rows of the matrix for each output: a gate's, and then its value's."""
+        return 1 if self.activation is None else 2
+
+    def gain(self, stored: Array) -> Array:
+        wide = stored.astype(jnp.float32)
+        return wide + self.offset if self.offset else wide
+
+    def scale(self, squares: Array, inputs: int) -> Array:
+        return lax.rsqrt(squares * (1 / inputs) + self.eps)
+
+    def finish(self, halves: list[Array], scale: Array | None, residual: Array | None) -> Array:
+        halves = halves if scale is None else [half * scale for half in halves]
+        value = halves[0] if self.activation is None else self.activation(halves[0]) * halves[1]
+        return value if residual is None else value + residual.astype(jnp.float32)
