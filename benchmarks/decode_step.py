@@ -122,8 +122,8 @@ def dense(work: Workload) -> Iterator[float]:
                         for held, one in zip(pair, fresh, strict=True)
                     ]
                 )
-                x += layer.attention.out(attend(q, *new[-1], position))
-                x += layer.mlp(layer.mlp_norm(x))
+                x = layer.attention.out(attend(q, *new[-1], position), residual=x)
+                x = layer.mlp(x, norm=layer.mlp_norm, residual=x)
             return model.vocabulary.last_logits(x, jnp.ones_like(tokens)).argmax(axis=1), new
 
         return jax.lax.fori_loop(work.start, length, step, state)

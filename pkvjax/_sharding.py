@@ -136,6 +136,12 @@ def open_axes(pool: jax.Array, *others: Any) -> tuple[str, ...]:
     return tuple(name for name, size in sizes.items() if size > 1 and pool.shape[2] % size == 0)
 
 
+def is_on_one_device(tree: Any) -> bool:
+    """Whether the arrays are one device's own, as far as their types show."""
+    mesh = _mesh_of(*jax.tree.leaves(tree))
+    return set(mesh.manual_axes) == set(mesh.axis_names)
+
+
 def _mesh_of(*arrays: Any) -> AbstractMesh:
     mesh = get_abstract_mesh()
     for array in arrays:

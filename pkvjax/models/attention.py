@@ -40,20 +40,29 @@ class Attention(nnx.Module):
             s.hidden_size,
             bias=s.qkv_bias,
             split_axis=0,
+            use_kernel=s.use_kernels,
             groups=s.num_kv_heads,
         )
         self.out = Linear(
-            [f"{name}.o_proj"], (s.hidden_size,), q_size, bias=s.out_bias, split_axis=1
+            [f"{name}.o_proj"],
+            (s.hidden_size,),
+            q_size,
+            bias=s.out_bias,
+            split_axis=1,
+            use_kernel=s.use_kernels,
         )
         self.q_norm = RMSNorm(f"{name}.q_norm", s.head_dim, s.qk_norm) if s.qk_norm else None
         self.k_norm = RMSNorm(f"{name}.k_norm", s.head_dim, s.qk_norm) if s.qk_norm else None
 
     def _project(
-        self, x: Float[Array, "tokens hidden"], rotation: Rotation | None
+        self,
+        x: Float[Array, "tokens hidden"],
+        rotation: Rotation | None,
+        norm: RMSNorm | None = None,
     ) -> tuple[Queries, Keys, Keys]:
         s = self.settings
         group = s.num_q_heads // s.num_kv_heads
-        fused = self.qkv(x)
+        fused = self.qkv(x, norm=norm)
         kv_heads = fused.shape[1] // ((group + 2) * s.head_dim)
         fused = fused.reshape(len(x), kv_heads, group + 2, s.head_dim)
         q = fused[:, :, :group].reshape(len(x), kv_heads * group, s.head_dim)
@@ -65,7 +74,12 @@ class Attention(nnx.Module):
         return q, k, v
 
     def _attend(
-        self, q: Queries, pages: KVPages, batch: Batch, over: tuple[str, ...] = ()
+        self,
+        q: Queries,
+        pages: KVPages,
+        batch: Batch,
+        over: tuple[str, ...] = (),
+        residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
         s = self.settings
         heads = paged_attention(
@@ -77,7 +91,7 @@ class Attention(nnx.Module):
             soft_cap=s.soft_cap,
             implementation=s.implementation,
         )
-        return self.out(heads.reshape(len(q), q.shape[1] * s.head_dim), over)
+        return self.out(heads.reshape(len(q), q.shape[1] * s.head_dim), over, residual=residual)
 
 
 class PagedAttention(Attention):

@@ -1,6 +1,7 @@
 """One decoder layer, for every family."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 from flax import nnx
@@ -65,14 +66,17 @@ class DecoderLayer(nnx.Module):
         return split.run(local, (self, x, q, pages, batch), specs, P())
 
     def _begin(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Keys, Keys]:
-        return self.attention._project(self.attention_norm(x), rotation)
+        return self.attention._project(x, rotation, self.attention_norm)
 
     def _finish(
         self, x: Hidden, q: Queries, pages: KVPages, batch: Batch, over: tuple[str, ...] = ()
     ) -> Hidden:
-        x += _normed(self.attention_out_norm, self.attention._attend(q, pages, batch, over))
-        return x + _normed(self.mlp_out_norm, self.mlp(self.mlp_norm(x), over))
+        attend = functools.partial(self.attention._attend, q, pages, batch, over)
+        x = _added(x, attend, self.attention_out_norm)
+        mlp = functools.partial(self.mlp, x, over, norm=self.mlp_norm)
+        return _added(x, mlp, self.mlp_out_norm)
 
 
-def _normed(norm: RMSNorm | None, x: Hidden) -> Hidden:
-    return x if norm is None else norm(x)
+def _added(x: Hidden, block: Callable[..., Hidden], norm: RMSNorm | None) -> Hidden:
+    """`x + norm(block())`. Without a norm the block's last product does the adding."""
+    return block(residual=x) if norm is None else x + norm(block())

@@ -15,13 +15,14 @@ from pkvjax.models.spec import CacheSpec
 Implementation = Literal["pallas", "xla"] | None
 
 _gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
+# These run inside a kernel too, where the exact gelu and the relu of `jax.nn` cannot.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_new": _gelu_tanh,
     "gelu_pytorch_tanh": _gelu_tanh,
-    "relu": jax.nn.relu,
+    "relu": lambda x: jax.lax.select(x <= 0, jax.lax.full_like(x, 0), x),
 }
 
 
@@ -86,6 +87,10 @@ class AttentionSettings:
     out_bias: bool
     qk_norm: Norm | None
     implementation: Implementation
+
+    @property
+    def use_kernels(self) -> bool:
+        return self.implementation != "xla"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

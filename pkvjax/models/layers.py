@@ -1,16 +1,16 @@
 """The dense pieces of a decoder. Each holds `Weight`s until it is materialised."""
 
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pkvjax._sharding import Split
 from pkvjax.models.families import ACTIVATIONS, Architecture, Norm
+from pkvjax.models.products import Activation, Operands, finish, project, project_fused, rms_norm
 from pkvjax.models.weights import Weight
 
 
@@ -19,23 +19,17 @@ def parameter(weight: Weight) -> nnx.Param:
     return nnx.Param(weight)
 
 
-def project(
-    x: Float[Array, "*tokens inputs"],
-    matrix: Float[Array, "outputs inputs"],
-    dtype: DTypeLike | None = None,
-) -> Float[Array, "*tokens outputs"]:
-    """`x @ matrix.T`, in true float32 for float32 weights."""
-    if x.shape[:-1] == (1,) and jax.default_backend() == "gpu":
-        # For one token XLA's reduction reads the matrix faster than its matrix product does.
-        terms = matrix.astype(jnp.float32) * x.astype(matrix.dtype).astype(jnp.float32)
-        return terms.sum(axis=1).astype(dtype or matrix.dtype)[None]
-    return jax.lax.dot_general(
-        x.astype(matrix.dtype),
-        matrix,
-        (((x.ndim - 1,), (1,)), ((), ())),
-        precision=jax.lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None,
-        preferred_element_type=dtype,
-    )
+class RMSNorm(nnx.Module):
+    """Normalises the last axis, in float32."""
+
+    def __init__(self, name: str, features: int, settings: Norm) -> None:
+        self.settings = settings
+        self.weight = parameter(
+            Weight((f"{name}.weight",), (features,), initial=1 - settings.offset)
+        )
+
+    def __call__(self, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
+        return rms_norm(x, self.weight[...], self.settings)
 
 
 class Linear(nnx.Module):
@@ -49,22 +43,37 @@ class Linear(nnx.Module):
         *,
         bias: bool,
         split_axis: int,
+        use_kernel: bool,
         groups: int = 1,
     ) -> None:
         weights = tuple(f"{name}.weight" for name in names)
         biases = tuple(f"{name}.bias" for name in names)
         bias_axis = 0 if split_axis == 0 else None
-        self.split_axis = split_axis
+        self.split_axis, self.use_kernel = split_axis, use_kernel
         self.weight = parameter(Weight(weights, sections, inputs, groups, split_axis))
         self.bias = parameter(Weight(biases, sections, None, groups, bias_axis)) if bias else None
 
     def __call__(
-        self, x: Float[Array, "tokens inputs"], over: tuple[str, ...] = ()
+        self,
+        x: Float[Array, "tokens inputs"],
+        over: tuple[str, ...] = (),
+        *,
+        norm: RMSNorm | None = None,
+        activation: Activation | None = None,
+        residual: Float[Array, "tokens outputs"] | None = None,
     ) -> Float[Array, "tokens outputs"]:
-        """`over` names the mesh axes that divide the inputs, under `shard_map`."""
-        y = project(x, self.weight[...])
+        """The layer on `norm(x)`, gated and added to `residual`, in one product where it can be.
+
+        `over` names the mesh axes that divide the inputs, under `shard_map`.
+        """
+        gain, settings = (None, None) if norm is None else (norm.weight[...], norm.settings)
+        product = functools.partial(project_fused if self.use_kernel else project, norm=settings)
+        if self.bias is None and not over:
+            return product(Operands(x, self.weight[...], gain, residual), activation=activation)
+        y = product(Operands(x, self.weight[...], gain))
         y = jax.lax.psum(y, over) if over else y
-        return y if self.bias is None else y + self.bias[...][None, :]
+        y = y if self.bias is None else y + self.bias[...][None, :]
+        return finish(y, activation, residual)
 
 
 def weight_specs(module: nnx.Module, split: Split) -> Any:
@@ -79,36 +88,27 @@ def weight_specs(module: nnx.Module, split: Split) -> Any:
     return jax.tree.map(specs, module, is_leaf=lambda node: isinstance(node, Linear))
 
 
-class RMSNorm(nnx.Module):
-    """Normalises the last axis, in float32."""
-
-    def __init__(self, name: str, features: int, settings: Norm) -> None:
-        self.settings = settings
-        self.weight = parameter(
-            Weight((f"{name}.weight",), (features,), initial=1 - settings.offset)
-        )
-
-    def __call__(self, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.settings.eps)
-        gain = self.weight[...].astype(jnp.float32) + self.settings.offset
-        return (wide * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
-
-
 class GatedMLP(nnx.Module):
-    """`down(activation(gate(x)) * up(x))`, with the rows of gate and up taking turns."""
+    """`down(activation(gate(x)) * up(x))` of a normed x. The rows of gate and up take turns."""
 
     def __init__(self, name: str, architecture: Architecture) -> None:
-        hidden, width, bias = architecture.hidden_size, architecture.mlp_size, architecture.mlp_bias
+        hidden, width = architecture.hidden_size, architecture.mlp_size
+        linear = functools.partial(
+            Linear, bias=architecture.mlp_bias, use_kernel=architecture.attention[0].use_kernels
+        )
         parts = ["gate_up"] if architecture.family.prefused else ["gate", "up"]
         names = [f"{name}.{part}_proj" for part in parts]
         self.activation = architecture.activation
-        self.gate_up = Linear(names, (width, width), hidden, bias=bias, split_axis=0, groups=width)
-        self.down = Linear([f"{name}.down_proj"], (hidden,), width, bias=bias, split_axis=1)
+        self.gate_up = linear(names, (width, width), hidden, split_axis=0, groups=width)
+        self.down = linear([f"{name}.down_proj"], (hidden,), width, split_axis=1)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], over: tuple[str, ...] = ()
+        self,
+        x: Float[Array, "tokens hidden"],
+        over: tuple[str, ...] = (),
+        *,
+        norm: RMSNorm,
+        residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
-        both = self.gate_up(x)
-        pairs = both.reshape(len(x), both.shape[1] // 2, 2).astype(jnp.float32)
-        return self.down(ACTIVATIONS[self.activation](pairs[..., 0]) * pairs[..., 1], over)
+        gated = self.gate_up(x, norm=norm, activation=ACTIVATIONS[self.activation])
+        return self.down(gated, over, residual=residual)

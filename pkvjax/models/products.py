@@ -1,0 +1,104 @@
+"""Products with weights, and the elementwise work on either side that a GPU kernel folds in."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pkvjax._sharding import is_on_one_device
+from pkvjax.models.families import Norm
+
+Activation = Callable[[Array], Array]
+
+
+class Operands(NamedTuple):
+    x: Float[Array, "*tokens inputs"]
+    matrix: Float[Array, "rows inputs"]
+    gain: Float[Array, " inputs"] | None = None
+    residual: Float[Array, "*tokens outputs"] | None = None
+
+
+@functools.partial(jax.jit, static_argnames=("norm", "activation"))
+def project_fused(
+    operands: Operands, *, norm: Norm | None = None, activation: Activation | None = None
+) -> Float[Array, "tokens outputs"]:
+    """`project`, as one kernel where there is one for the GPU and the shapes."""
+    plain = functools.partial(project, norm=norm, activation=activation)
+    if jax.default_backend() != "gpu" or not is_on_one_device(operands):
+        return plain(operands)
+
+    import pallas_kernels  # slow to import, and of no use without a GPU
+
+    eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
+    kernel = pallas_kernels.dense_product(pallas_kernels.Folded(eps, offset, activation), *operands)
+    return plain(operands) if kernel is None else _with_transforms_of(plain, kernel)(operands)
+
+
+def project(
+    operands: Operands,
+    *,
+    norm: Norm | None = None,
+    activation: Activation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "*tokens outputs"]:
+    """`finish(rms_norm(x) @ matrix.T)`, with the norm only if it and its gain are given."""
+    x, matrix, gain, residual = operands
+    if norm is not None and gain is not None:
+        x = rms_norm(x, gain, norm)
+    x = x.astype(matrix.dtype)
+    if x.shape[:-1] == (1,) and jax.default_backend() == "gpu":
+        # For one token XLA's reduction reads the matrix faster than its matrix product does.
+        terms = matrix.astype(jnp.float32) * x.astype(jnp.float32)
+        return finish(terms.sum(axis=1).astype(dtype or x.dtype)[None], activation, residual)
+    y = jax.lax.dot_general(
+        x,
+        matrix,
+        (((x.ndim - 1,), (1,)), ((), ())),
+        # True float32, and not TF32.
+        precision=jax.lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None,
+        preferred_element_type=dtype,
+    )
+    return finish(y, activation, residual)
+
+
+def rms_norm(
+    x: Float[Array, "... features"], gain: Float[Array, " features"], settings: Norm
+) -> Float[Array, "... features"]:
+    """Normalises the last axis, in float32."""
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + settings.eps)
+    gain = gain.astype(jnp.float32) + settings.offset
+    return (wide * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
+
+
+def finish(
+    y: Float[Array, "tokens rows"], activation: Activation | None, residual: Array | None
+) -> Float[Array, "tokens outputs"]:
+    """With an activation, columns come in pairs and the first gates the second."""
+    if activation is not None:
+        pairs = y.reshape(len(y), y.shape[1] // 2, 2).astype(jnp.float32)
+        y = (activation(pairs[..., 0]) * pairs[..., 1]).astype(y.dtype)
+    return y if residual is None else residual + y
+
+
+def _with_transforms_of(
+    plain: Callable[[Operands], Array], kernel: Callable[..., Array]
+) -> Callable[[Operands], Array]:
+    """`kernel`, with `plain` standing in under `grad` and `vmap`, and on other devices."""
+
+    @jax.custom_batching.custom_vmap
+    def product(operands: Operands) -> Array:
+        return jax.lax.platform_dependent(operands, cuda=lambda each: kernel(*each), default=plain)
+
+    @product.def_vmap
+    def _(size: int, batched: list[Operands], operands: Operands) -> tuple[Array, bool]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        return jax.vmap(plain, axes, axis_size=size)(operands), True
+
+    differentiable = jax.custom_jvp(product)
+    differentiable.defjvp(functools.partial(jax.jvp, plain))
+    return differentiable
