@@ -112,6 +112,8 @@ class Checkpoint:
 
 
 def _read_header(file: Path) -> list[_Tensor]:
+    # safetensors says "No such file" of any that it cannot open, even for want of permission.
+    file.open("rb").close()
     try:
         with safe_open(file, framework="numpy") as opened:
             views = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import json
+import resource
 import threading
 import time
 import types
@@ -17,6 +18,7 @@ import pytest
 from pkvjax import CausalLM
 from pkvjax.engine.loading import load_text
 from pkvjax.models import files
+from pkvjax.models.checkpoint import Checkpoint
 from pkvjax.models.config import end_tokens
 from tests.engine.tiny_llm import byte_tokenizer
 from tests.models import tiny
@@ -41,6 +43,18 @@ UP = "model.layers.1.mlp.up_proj.weight"
 def test_a_config_that_cannot_run_these_weights(changes, named, tmp_path):
     with pytest.raises(ValueError, match=named):
         CausalLM.from_pretrained(tiny.save(tmp_path, "qwen3", **changes))
+
+
+def test_weights_that_cannot_be_opened_give_the_real_reason(tmp_path):
+    """Permissions do not stop root, so this runs out of file descriptors."""
+    tiny.save(tmp_path, "qwen3")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(OSError, match=r"Too many open files.*model\.safetensors"):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            Checkpoint(tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize(
