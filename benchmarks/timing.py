@@ -1,9 +1,11 @@
 """Timing, the card's limits, and saving results."""
 
 import functools
+import itertools
 import json
 import platform
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -49,6 +51,18 @@ def seconds_per_call(step: Callable[..., Any], carry: Any, *args: Any, calls: in
         return carry
 
     return seconds_per_run(chain, carry, *args) / calls
+
+
+def kernel_period(name: str, run: Callable[[], Any]) -> float:
+    """The median seconds from one start of a GPU kernel to its next, while `run` is profiled."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            run()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.pb"))))
+    lines = [line for plane in profile.planes if "GPU" in plane.name for line in plane.lines]
+    events = [event for line in lines if "Stream" in line.name for event in line.events]
+    starts = sorted(event.start_ns for event in events if event.name.startswith(name))
+    return statistics.median(b - a for a, b in itertools.pairwise(starts)) / 1e9
 
 
 def _on_gpu() -> bool:
