@@ -10,6 +10,7 @@ import pytest
 from pallas_kernels import target
 
 OLDEST_INTERPRETER = (0, 12, 1)
+H100 = target.Target((9, 0), multiprocessors=132, has_wgmma=True)
 
 
 def pretend(gpu):

@@ -10,9 +10,8 @@ import pytest
 from pallas_kernels import schedule, tuning
 from pallas_kernels.items import Item
 from pallas_kernels.problem import Problem
-from pallas_kernels.target import Target
+from tests.kernels.backends import H100
 
-H100 = Target((9, 0), multiprocessors=132, has_wgmma=True)
 DECODE = Problem(
     tokens=24, kv_heads=2, group=5, head_dim=128, pages=1, page_size=16, width=4096, max_q_len=1,
     dtype=np.dtype("float16"), fp8=False, scale=1.0, window=None, soft_cap=None,

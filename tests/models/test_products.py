@@ -13,12 +13,11 @@ from pallas_kernels import target, tuning
 from pkvjax import CausalLM
 from pkvjax.models.families import ACTIVATIONS, Norm
 from pkvjax.models.products import Operands, project, project_fused
-from tests.kernels.backends import pretend
+from tests.kernels.backends import H100, pretend
 from tests.models import tiny
 from tests.models.driving import teacher_forced
 
 BF16 = jnp.bfloat16
-H100 = target.Target((9, 0), multiprocessors=132, has_wgmma=True)
 # tokens, inputs, outputs, a residual, options
 CALLS = {
     "plain": (2, 2048, 1024, False, {}),
