@@ -19,7 +19,7 @@ import numpy as np
 import pkvjax
 from benchmarks import timing
 from benchmarks.workloads import Case
-from pallas_kernels import target
+from pallas_kernels.common import target
 
 _BEYOND_L2 = 128 << 20
 _SHORT_CALL = 15e-6  # below this the host's jitter is as long as the call

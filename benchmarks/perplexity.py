@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks import timing
 from pkvjax import CausalLM, KVCache
-from pkvjax.models.files import locate_checkpoint
-from pkvjax.models.tokenizer import Tokenizer
+from pkvjax.hub.files import locate_checkpoint
+from pkvjax.hub.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FP8 = jnp.float8_e4m3fn

@@ -9,38 +9,38 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pkvjax.attention.api import paged_attention as paged_attention
     from pkvjax.attention.merge import merge_attention as merge_attention
-    from pkvjax.cache.batch import Batch as Batch
-    from pkvjax.cache.copy import copy_blocks as copy_blocks
-    from pkvjax.cache.pages import KVPages as KVPages
-    from pkvjax.cache.sequences import KVCache as KVCache
-    from pkvjax.cache.swap import swap_blocks as swap_blocks
+    from pkvjax.cache.kv_cache import KVCache as KVCache
+    from pkvjax.cache.spec import CacheSpec as CacheSpec
     from pkvjax.cache.table import OutOfPagesError as OutOfPagesError
-    from pkvjax.cache.write import write_kv as write_kv
     from pkvjax.decoding.beam import beam_search as beam_search
     from pkvjax.decoding.generate import generate as generate
     from pkvjax.decoding.sampling import Sampling as Sampling
     from pkvjax.engine.llm import LLM as LLM
     from pkvjax.models.attention import PagedAttention as PagedAttention
     from pkvjax.models.causal_lm import CausalLM as CausalLM
-    from pkvjax.models.spec import CacheSpec as CacheSpec
+    from pkvjax.pages.batch import Batch as Batch
+    from pkvjax.pages.copy import copy_blocks as copy_blocks
+    from pkvjax.pages.pool import KVPages as KVPages
+    from pkvjax.pages.swap import swap_blocks as swap_blocks
+    from pkvjax.pages.write import write_kv as write_kv
 
 _HOMES = {
-    "Batch": "cache.batch",
-    "CacheSpec": "models.spec",
+    "Batch": "pages.batch",
+    "CacheSpec": "cache.spec",
     "CausalLM": "models.causal_lm",
-    "KVCache": "cache.sequences",
-    "KVPages": "cache.pages",
+    "KVCache": "cache.kv_cache",
+    "KVPages": "pages.pool",
     "LLM": "engine.llm",
     "OutOfPagesError": "cache.table",
     "PagedAttention": "models.attention",
     "Sampling": "decoding.sampling",
     "beam_search": "decoding.beam",
-    "copy_blocks": "cache.copy",
+    "copy_blocks": "pages.copy",
     "generate": "decoding.generate",
     "merge_attention": "attention.merge",
     "paged_attention": "attention.api",
-    "swap_blocks": "cache.swap",
-    "write_kv": "cache.write",
+    "swap_blocks": "pages.swap",
+    "write_kv": "pages.write",
 }
 __all__ = list(_HOMES)
 

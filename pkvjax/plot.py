@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from pkvjax._checks import check_instance
-from pkvjax.cache.sequences import KVCache, usage
+from pkvjax.cache.kv_cache import KVCache, usage
 
 try:
     import matplotlib.pyplot as plt

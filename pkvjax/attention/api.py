@@ -10,8 +10,8 @@ from pkvjax._sharding import Split, per_shard, varying_alike
 from pkvjax.attention.dispatch import Forward, choose_forward
 from pkvjax.attention.gradient import differentiable
 from pkvjax.attention.options import ScoreOptions
-from pkvjax.cache.batch import Batch, check_pages_exist
-from pkvjax.cache.pages import KVPages, check_head_dim
+from pkvjax.pages.batch import Batch, check_pages_exist
+from pkvjax.pages.pool import KVPages, check_head_dim
 
 
 def paged_attention(

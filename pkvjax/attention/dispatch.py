@@ -11,11 +11,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from pkvjax._sharding import Split, open_axes, per_shard
-from pkvjax.attention import xla
+from pkvjax.attention.mesh_warning import warn_if_on_several_devices
 from pkvjax.attention.options import ScoreOptions
-from pkvjax.attention.unplaced import warn_if_on_several_devices
-from pkvjax.cache.batch import Batch
-from pkvjax.cache.pages import KVPages
+from pkvjax.attention.xla.forward import attend
+from pkvjax.pages.batch import Batch
+from pkvjax.pages.pool import KVPages
 
 # Takes (return_lse, q, pages, batch, options) and returns (out, lse or None).
 Forward = Callable[[bool, Array, KVPages, Batch, ScoreOptions], tuple[Array, Any]]
@@ -100,7 +100,7 @@ def _warn_once(reason: str) -> None:
 
 
 def _xla(return_lse: bool, *args: Any) -> tuple[Array, Any]:
-    out, lse = xla.attend(*args)
+    out, lse = attend(*args)
     return out, lse if return_lse else None
 
 

@@ -1,1 +1,1 @@
-"""Pages, batches and the sequences that own them."""
+"""A cache's geometry, its page table and prefix index, and `KVCache`."""

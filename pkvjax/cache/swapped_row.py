@@ -11,10 +11,6 @@ from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import is_concrete
 from pkvjax._sharding import Split, per_shard
-from pkvjax.cache import host
-from pkvjax.cache.copy import put_pages, split_of, take_pages, with_datas
-from pkvjax.cache.pages import KVPages
-from pkvjax.cache.swap import check_alike
 from pkvjax.cache.table import (
     Failure,
     PageTable,
@@ -24,6 +20,10 @@ from pkvjax.cache.table import (
     pages_for,
     raise_failure,
 )
+from pkvjax.pages import host
+from pkvjax.pages.copy import put_pages, split_of, take_pages, with_datas
+from pkvjax.pages.pool import KVPages
+from pkvjax.pages.swap import check_alike
 
 Layers = tuple[KVPages, ...]
 

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt32
 
 from pkvjax._checks import INT32_MAX, is_concrete
-from pkvjax.cache.batch import Batch
 from pkvjax.cache.hashing import KEY_WORDS
+from pkvjax.pages.batch import Batch
 
 _Length = TypeVar("_Length", int, Array)
 

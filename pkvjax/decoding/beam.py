@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._checks import is_concrete, positive_int
 from pkvjax._sharding import varying_alike
-from pkvjax.cache.sequences import KVCache, failed, rearranged
+from pkvjax.cache.kv_cache import KVCache, failed, rearranged
 from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
 from pkvjax.decoding.sampling import top_k
 

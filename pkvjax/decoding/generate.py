@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from pkvjax._checks import check_instance, is_concrete, positive_int
 from pkvjax._sharding import varying_alike
-from pkvjax.cache.sequences import KVCache, failed
+from pkvjax.cache.kv_cache import KVCache, failed
 from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
 from pkvjax.decoding.sampling import Sampling, is_greedy, sample
 

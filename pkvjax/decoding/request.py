@@ -17,10 +17,10 @@ from jaxtyping import Array, Bool, Float, Int
 from pkvjax._checks import check_instance, int_array, is_concrete, positive_int
 from pkvjax._sharding import varying_alike
 from pkvjax.cache import arguments, capacity
-from pkvjax.cache.batch import Batch, spread
-from pkvjax.cache.sequences import KVCache, failed
+from pkvjax.cache.kv_cache import KVCache, failed
 from pkvjax.cache.table import pages_for
 from pkvjax.decoding.sampling import as_pytree
+from pkvjax.pages.batch import Batch, spread
 
 MAX_BATCH_TOKENS = 2048
 _PAGE_SIZE = 16

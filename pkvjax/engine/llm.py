@@ -11,18 +11,18 @@ from jax.typing import DTypeLike
 
 from pkvjax._checks import check_instance, positive_int
 from pkvjax._sharding import least_of_all_processes, num_shards
-from pkvjax.cache.sequences import KVCache
+from pkvjax.cache.kv_cache import KVCache
 from pkvjax.decoding.sampling import Sampling
 from pkvjax.engine import prompts as arguments
+from pkvjax.engine.buckets import Buckets, default_num_pages
+from pkvjax.engine.detokenizer import TextStream
 from pkvjax.engine.loading import load_model, load_text
 from pkvjax.engine.progress import Progress, Stats, is_watched
 from pkvjax.engine.runner import Runner
 from pkvjax.engine.scheduler import Scheduler
 from pkvjax.engine.sequence import Chunk, Completion, Sequence
-from pkvjax.engine.sizes import Buckets, default_num_pages
-from pkvjax.engine.text import TextStream
+from pkvjax.hub.files import Location
 from pkvjax.models.causal_lm import CausalLM
-from pkvjax.models.files import Location
 
 _GREEDY = Sampling()
 

@@ -5,10 +5,10 @@ import os
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from pkvjax.hub.config import end_tokens
+from pkvjax.hub.files import Location, locate_checkpoint, locate_tokenizer
+from pkvjax.hub.tokenizer import Tokenizer
 from pkvjax.models.causal_lm import CausalLM
-from pkvjax.models.config import end_tokens
-from pkvjax.models.files import Location, locate_checkpoint, locate_tokenizer
-from pkvjax.models.tokenizer import Tokenizer
 from pkvjax.models.weights import weight_dtype
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Int
 
 from pkvjax._checks import int_at_least, positive_int
-from pkvjax.cache.sequences import KVCache
+from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.table import pages_for
 from pkvjax.engine.sequence import Sequence
-from pkvjax.models.tokenizer import Tokenizer
+from pkvjax.hub.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 2**22
 # Text with more characters than this for each token allowed is refused without tokenizing it.

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from pkvjax.cache.sequences import KVCache, rearranged
+from pkvjax.cache.kv_cache import KVCache, rearranged
 from pkvjax.cache.table import pages_for
 from pkvjax.decoding.sampling import Sampling
 from pkvjax.engine import steps
+from pkvjax.engine.buckets import padded_length
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.sequence import Sequence
-from pkvjax.engine.sizes import padded_length
 
 
 class Runner:

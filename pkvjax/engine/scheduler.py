@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from pkvjax.cache.table import pages_for
 from pkvjax.engine import steps
+from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.runner import Runner
 from pkvjax.engine.sequence import Sequence
-from pkvjax.engine.sizes import Buckets
 from pkvjax.engine.steps import Feed, Step
 
 

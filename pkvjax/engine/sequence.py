@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Int
 
-from pkvjax.engine.text import TextStream
+from pkvjax.engine.detokenizer import TextStream
 
 FinishReason = Literal["stop", "length"]
 

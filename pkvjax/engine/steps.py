@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pkvjax.cache.batch import locate_tokens
-from pkvjax.cache.sequences import KVCache
+from pkvjax.cache.kv_cache import KVCache
 from pkvjax.decoding.sampling import Sampling, sample
+from pkvjax.engine.buckets import Shape
 from pkvjax.engine.sequence import Sequence
-from pkvjax.engine.sizes import Shape
+from pkvjax.pages.batch import locate_tokens
 
 # In place of a token id: the one that the last step drew for this row.
 _JUST_DRAWN = -1

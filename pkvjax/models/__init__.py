@@ -1,1 +1,1 @@
-"""Config reading, Flax layers and checkpoint loading."""
+"""Flax layers, the model families, and `CausalLM`."""

@@ -9,16 +9,16 @@ from jaxtyping import Array, Float
 
 from pkvjax._checks import check_instance, float_array, positive_int
 from pkvjax.attention.api import paged_attention
-from pkvjax.cache.batch import Batch
-from pkvjax.cache.pages import KVPages
-from pkvjax.cache.sequences import KVCache
-from pkvjax.cache.write import write_kv
-from pkvjax.models.config import is_positive
+from pkvjax.cache.kv_cache import KVCache
+from pkvjax.cache.spec import CacheSpec
+from pkvjax.hub.config import is_positive
 from pkvjax.models.families import AttentionSettings, Norm
 from pkvjax.models.layers import Linear, RMSNorm
 from pkvjax.models.rope import Rope, Rotation, rotate
-from pkvjax.models.spec import CacheSpec
 from pkvjax.models.weights import materialise, random_source, weight_dtype
+from pkvjax.pages.batch import Batch
+from pkvjax.pages.pool import KVPages
+from pkvjax.pages.write import write_kv
 
 Queries = Float[Array, "tokens q_heads head_dim"]
 Keys = Float[Array, "tokens kv_heads head_dim"]

@@ -12,19 +12,25 @@ from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import check_instance, int_array, int_at_least, is_concrete
 from pkvjax._sharding import Split, num_shards
-from pkvjax.cache.batch import Batch
-from pkvjax.cache.pages import KVPages
-from pkvjax.cache.sequences import KVCache
-from pkvjax.cache.write import write_kv
-from pkvjax.models.checkpoint import Checkpoint
-from pkvjax.models.config import read_config
+from pkvjax.cache.kv_cache import KVCache
+from pkvjax.cache.spec import CacheSpec
+from pkvjax.hub.checkpoint import Checkpoint
+from pkvjax.hub.config import read_config
+from pkvjax.hub.files import Location, locate_checkpoint, locate_config
 from pkvjax.models.decoder import DecoderLayer, Hidden
 from pkvjax.models.families import Architecture, read_architecture
-from pkvjax.models.files import Location, locate_checkpoint, locate_config
 from pkvjax.models.rope import Rope, Rotation
-from pkvjax.models.spec import CacheSpec
 from pkvjax.models.vocabulary import Vocabulary
-from pkvjax.models.weights import default_dtype, materialise, random_source, weight_dtype
+from pkvjax.models.weights import (
+    checkpoint_source,
+    default_dtype,
+    materialise,
+    random_source,
+    weight_dtype,
+)
+from pkvjax.pages.batch import Batch
+from pkvjax.pages.pool import KVPages
+from pkvjax.pages.write import write_kv
 
 _SCORING_PAGE_SIZE = 16
 
@@ -69,9 +75,10 @@ class CausalLM(nnx.Module):
         config = read_config(locate_config(name_or_folder))
         skeleton = cls(read_architecture(config, implementation), mesh)
         checkpoint = Checkpoint(locate_checkpoint(name_or_folder))
-        checkpoint.check(jax.tree.leaves(skeleton))
+        weights = jax.tree.leaves(skeleton)
+        checkpoint.check({name: shape for w in weights for name, shape in w.tensors.items()})
         chosen = default_dtype(checkpoint.dtype) if dtype is None else dtype
-        return materialise(skeleton, lambda weight: checkpoint.read(weight, chosen), mesh)
+        return materialise(skeleton, checkpoint_source(checkpoint, chosen), mesh)
 
     @classmethod
     def from_config(

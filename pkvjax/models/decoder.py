@@ -10,12 +10,12 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from pkvjax._sharding import Split
-from pkvjax.cache.batch import Batch
-from pkvjax.cache.pages import KVPages
 from pkvjax.models.attention import Attention, Keys, Queries
 from pkvjax.models.families import Architecture
 from pkvjax.models.layers import GatedMLP, RMSNorm, weight_specs
 from pkvjax.models.rope import Rotation
+from pkvjax.pages.batch import Batch
+from pkvjax.pages.pool import KVPages
 
 Hidden = Float[Array, "tokens hidden"]
 

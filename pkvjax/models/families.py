@@ -8,9 +8,9 @@ from typing import Literal
 import jax
 
 from pkvjax.attention.dispatch import check_implementation
-from pkvjax.models.config import Config
+from pkvjax.cache.spec import CacheSpec
+from pkvjax.hub.config import Config
 from pkvjax.models.rope import Rope, read_rope
-from pkvjax.models.spec import CacheSpec
 
 Implementation = Literal["pallas", "xla"] | None
 

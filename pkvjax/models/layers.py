@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from pkvjax._sharding import Split
 from pkvjax.models.families import ACTIVATIONS, Architecture, Norm
-from pkvjax.models.products import Activation, Operands, finish, project, project_fused, rms_norm
+from pkvjax.models.matmul import Activation, Operands, finish, project, project_fused, rms_norm
 from pkvjax.models.weights import Weight
 
 

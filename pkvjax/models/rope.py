@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pkvjax.models.config import Config, is_positive
+from pkvjax.hub.config import Config, is_positive
 
 Rotation = tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]]  # cosines and sines
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pkvjax.models.checkpoint import EMBEDDING, HEAD
+from pkvjax.hub.checkpoint import EMBEDDING, HEAD
 from pkvjax.models.families import Architecture
 from pkvjax.models.layers import RMSNorm, parameter
-from pkvjax.models.products import Operands, project
+from pkvjax.models.matmul import Operands, project
 from pkvjax.models.weights import Weight
 
 # Scoring holds the logits of this many tokens at a time, going forwards and backwards.

@@ -7,6 +7,7 @@ must hold before any of it is read, and `materialise` turns it into a working mo
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,9 +18,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pkvjax._sharding import made_in_shards, placed
+from pkvjax.hub.checkpoint import Checkpoint
 
 Tree = TypeVar("Tree")
 DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+_ALIGNMENT = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +75,21 @@ def place(array: np.ndarray | jax.Array, weight: Weight, mesh: Mesh | None) -> j
     return jax.block_until_ready(array)
 
 
+def checkpoint_source(checkpoint: Checkpoint, dtype: np.dtype) -> Source:
+    """Assembles each weight on the host, converting and fusing a chunk at a time."""
+
+    def read(weight: Weight) -> np.ndarray:
+        array = _aligned_empty(weight.shape, dtype)
+        destinations, done = weight.destinations(), 0
+        for name in weight.names:
+            for chunk in checkpoint.chunks(name):
+                array[destinations[done : done + len(chunk)]] = chunk.astype(dtype, copy=False)
+                done += len(chunk)
+        return array
+
+    return read
+
+
 def random_source(key: jax.Array, dtype: DTypeLike, mesh: Mesh | None = None) -> Source:
     """Untrained weights, drawn on the device, that keep activations near unit size."""
     counter = itertools.count()
@@ -106,3 +124,11 @@ def _random_matrix(key: jax.Array, index: int, shape: tuple[int, ...], dtype: An
     bound = (3 / shape[1]) ** 0.5
     key = jax.random.fold_in(key, index)
     return jax.random.uniform(key, shape, jnp.float32, -bound, bound).astype(dtype)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that JAX's CPU device can adopt without copying it."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -10,8 +10,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pkvjax import Batch, KVPages, paged_attention, write_kv
-from pkvjax.attention import tiling, xla
-from pkvjax.attention.blocks import fold_blocks
+from pkvjax.attention import dispatch
+from pkvjax.attention.xla import forward, tiling
+from pkvjax.attention.xla.blocks import fold_blocks
 from tests.cases import DECODE, F32, RAGGED, Shape, make_case, typical_case
 
 attend = functools.partial(paged_attention, implementation="xla")
@@ -52,8 +53,8 @@ def test_the_tiling_of_the_other_kind_of_device(monkeypatch):
         tiling, "_CPU" if on_cpu else "_ACCELERATOR", tiling._ACCELERATOR if on_cpu else tiling._CPU
     )
     # A new function, so that nothing traced with the usual tiling is reused.
-    untraced = xla.attend.__wrapped__
-    monkeypatch.setattr(xla, "attend", jax.jit(lambda *args: untraced(*args)))
+    untraced = forward.attend.__wrapped__
+    monkeypatch.setattr(dispatch, "attend", jax.jit(lambda *args: untraced(*args)))
     typical_case(RAGGED).verify(attend)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from pkvjax import CausalLM, Sampling, generate
-from pkvjax.cache.sequences import usage
+from pkvjax.cache.kv_cache import usage
+from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.runner import Runner
-from pkvjax.engine.sizes import Buckets
 from tests.engine.tiny_llm import (
     CONFIG,
     check_idle,

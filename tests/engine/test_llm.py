@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 from pkvjax import LLM, CausalLM, KVCache, Sampling
-from pkvjax.engine import sizes, steps
+from pkvjax.engine import buckets, steps
 from pkvjax.engine.runner import Runner
 from tests.engine.tiny_llm import (
     CONFIG,
@@ -233,7 +233,7 @@ def test_the_pool_follows_free_memory():
     def pages(free, max_seqs):
         stats = {"bytes_limit": free + 5, "bytes_in_use": 5}
         device = type("Device", (), {"platform": "gpu", "memory_stats": lambda: stats})
-        return sizes.default_num_pages(
+        return buckets.default_num_pages(
             device, page_bytes=1000, page_size=16, max_seqs=max_seqs, max_seq_len=1600
         )
 

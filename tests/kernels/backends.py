@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import pytest
 
-from pallas_kernels import target
+from pallas_kernels.common import target
 
 OLDEST_INTERPRETER = (0, 12, 1)
 H100 = target.Target((9, 0), multiprocessors=132, has_wgmma=True)

@@ -1,6 +1,6 @@
 """JAX's GPU interpreter, with the gaps filled that these kernels would fall into.
 
-It cannot run inline PTX, so `pallas_kernels.lanes` is replaced by plain Pallas models that touch
+It cannot run inline PTX, so `common.ptx` is replaced by plain Pallas models that touch
 the same memory. A race raises.
 """
 
@@ -16,7 +16,7 @@ from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDet
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import lanes
+from pallas_kernels.common import ptx
 
 
 def gather(ref, rows, layout, columns=None):
@@ -89,7 +89,7 @@ def interpreter():
     races = GPURaceDetectionState
     gpu_callbacks.reset_gpu_interpret_mode_state()
     with (
-        mock.patch.multiple(lanes, **{model.__name__: model for model in models}),
+        mock.patch.multiple(ptx, **{model.__name__: model for model in models}),
         mock.patch.multiple(
             plgpu,
             wgmma=wgmma,

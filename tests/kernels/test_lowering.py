@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels
-from pallas_kernels import target, tuning
-from pallas_kernels.problem import Problem
+from pallas_kernels.attention import tuning
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.common import target
 from pkvjax import Batch, KVPages, paged_attention
 from tests.kernels.backends import pretend
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import schedule, tuning
-from pallas_kernels.items import Item
-from pallas_kernels.problem import Problem
+from pallas_kernels.attention import schedule, tuning
+from pallas_kernels.attention.items import Item
+from pallas_kernels.attention.problem import Problem
 from tests.kernels.backends import H100
 
 DECODE = Problem(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import pytest
 
 from pkvjax import CausalLM
-from pkvjax.models.config import end_tokens
-from pkvjax.models.tokenizer import Tokenizer
+from pkvjax.hub.config import end_tokens
+from pkvjax.hub.tokenizer import Tokenizer
 from tests.models.driving import feed, new_cache
 from tests.models.tiny import DATA
 

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels import target
+from pallas_kernels.common import target
 from pkvjax import Batch, CausalLM, KVPages, generate, paged_attention
 from pkvjax.attention import dispatch
 from tests.cases import DECODE, RAGGED, every_option, typical_case

@@ -1,0 +1,1 @@
+"""Paged attention: the schedule, the two kernels, and the combine kernel."""

@@ -1,0 +1,98 @@
+"""The kernel that finishes a call: it merges split tiles and zeroes the padding tokens."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels.attention.items import Item
+from pallas_kernels.attention.problem import Outputs, Problem, Schedule
+from pallas_kernels.attention.softmax import LOG2_E, NO_SCORE, normaliser
+from pallas_kernels.attention.tiles import slot_size
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common import ptx
+from pallas_kernels.common.integers import Ints, cdiv
+from pallas_kernels.common.layouts import contiguous, filled, row_numbers, spread
+from pallas_kernels.common.types import Ref
+
+_QUERIES = 4  # at a time: one for each warp
+_MAX_SPREAD = 8  # thread blocks that share a tile
+
+
+def run(
+    problem: Problem, tiling: Tiling, schedule: Schedule, outputs: Outputs
+) -> tuple[Array, Array | None]:
+    size = slot_size(problem, tiling)
+    columns = pl.cdiv(problem.head_dim, 128) * 128
+    layout = contiguous(columns, vector=4)
+    per_query = layout.reduce(1)
+    # The time goes to latency, so many parts are read at once.
+    at_once = 2304 // columns
+    grid = (len(schedule.merges), min(pl.cdiv(size, _QUERIES), _MAX_SPREAD))
+    out_ref = jax.new_ref(outputs.out)
+    lse_ref = None if outputs.lse is None else jax.new_ref(outputs.lse)
+
+    def store(address: Ints, out: Array, lse: Array) -> None:
+        ptx.scatter(out_ref, address, out.astype(problem.dtype), layout)
+        if lse_ref is not None:
+            ptx.scatter(lse_ref, address, lse * (1 / LOG2_E), per_query)
+
+    def merge_attention(merges: Ref, real_tokens: Ref, partial_out: Ref, partial_lse: Ref) -> None:
+        merge, offset = lax.axis_index("merge"), lax.axis_index("queries")
+        item = Item.read(merges, merge)
+        slot, parts = item.slot, item.part
+        queries = jnp.where(parts > 0, jnp.minimum(item.queries, size), 0)
+        padding = real_tokens[0] * problem.q_heads
+        if tiling.early_launch:
+            plgpu.griddepcontrol_launch_dependents()
+            plgpu.griddepcontrol_wait()
+        zeros = filled((_QUERIES, columns), 0.0, layout)
+
+        @pl.loop(offset * _QUERIES, queries, step=grid[1] * _QUERIES)
+        def _(first: Ints) -> None:
+            query = row_numbers(_QUERIES, layout) + first
+
+            def absorb(round_: Ints, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+                weighted, old_top, total = carry
+                loaded = []
+                for i in range(at_once):
+                    part = round_ * at_once + i
+                    present = query < jnp.where(part < parts, queries, 0)
+                    address = jnp.where(present, (slot + part) * size + query, -1)
+                    lse = ptx.gather(partial_lse, address, per_query)
+                    out = ptx.gather(partial_out, address, layout, columns)
+                    loaded.append((out, jnp.where(present, lse, -jnp.inf)))
+                top = old_top
+                for _, lse in loaded:
+                    top = jnp.maximum(top, lse)
+                decay = jnp.exp2(old_top - top)
+                weighted, total = weighted * spread(decay, columns, layout), total * decay
+                for out, lse in loaded:
+                    weight = jnp.exp2(lse - top)
+                    weighted += out * spread(weight, columns, layout)
+                    total += weight
+                return weighted, top, total
+
+            start = (zeros, *(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
+            weighted, top, total = lax.fori_loop(0, cdiv(parts, at_once), absorb, start)
+            inverse, lse = normaliser(top, total)
+            store(item.address(problem, query), weighted * spread(inverse, columns, layout), lse)
+
+        mine = padding + (merge * grid[1] + offset) * _QUERIES
+
+        @pl.loop(mine, out_ref.shape[0], step=grid[0] * grid[1] * _QUERIES)
+        def _(first: Ints) -> None:
+            no_keys = filled((_QUERIES,), -jnp.inf, per_query)
+            store(row_numbers(_QUERIES, layout) + first, zeros, no_keys)
+
+    plgpu.kernel(
+        merge_attention,
+        grid=grid,
+        grid_names=("merge", "queries"),
+        compiler_params=ptx.COMPILER_PARAMS,
+    )(schedule.merges, schedule.real_tokens, outputs.partial_out, outputs.partial_lse)
+    # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that
+    # it updates its operands in place.
+    return lax.optimization_barrier(jax.tree.map(jax.freeze, (out_ref, lse_ref)))

@@ -1,0 +1,309 @@
+"""The Hopper kernel: decode, prefill and any mix of them, on TMA and `wgmma`.
+
+One thread block stays on each multiprocessor and works through items of the schedule. Its
+warpgroups have one role each, and all follow the same items:
+
+    role       waits for                     arrives at
+    fetcher    a free stage of the ring      `full`, as its copies land; `announced`
+    widener    fp8 `full`, 16-bit `free`     fp8 `free`, 16-bit `full`  (fp8 pools only)
+    consumer   `full`; `scrubbed`            `free`; `scrubbed` (the first consumer)
+
+Where items come from a queue, everyone waits for `announced` to learn the next one.
+
+A consumer owns 64 queries. It starts q.k for one block and the weighted sum for the block
+before, and does the softmax while the latter runs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels.attention import pipeline, tiles
+from pallas_kernels.attention.items import Item, piece_size
+from pallas_kernels.attention.pipeline import K, Ring, V
+from pallas_kernels.attention.problem import Inputs, Outputs, Problem
+from pallas_kernels.attention.softmax import Running, Softmax
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common import ptx
+from pallas_kernels.common.integers import Ints, rem
+from pallas_kernels.common.layouts import PRODUCT, filled, swizzled
+from pallas_kernels.common.target import MMA_ROWS
+from pallas_kernels.common.types import Ref
+
+# By the number of consumers and wideners: a thread's registers in a consumer, a widener and the
+# fetcher. A lone consumer and the fetcher both get the most without asking.
+_REGISTERS = {
+    (2, 0): (240, 0, 24),
+    (1, 1): (240, 168, 96),
+    (1, 2): (240, 104, 40),
+    (2, 1): (216, 56, 24),
+}
+
+
+class _Shared(NamedTuple):
+    q: Ref  # each consumer's queries, and at the end of an item its output
+    ring: Ring
+    fp8_ring: Ring | None
+    scrubbed: Ref  # the first consumer has zeroed the ragged edge of a block of V
+    tickets: Ref  # places in the queue that the fetcher has drawn
+    announced: Ref
+
+
+class _Cursor(NamedTuple):
+    """How far a warpgroup has come."""
+
+    item: Item
+    items_done: Ints
+    blocks_done: Ints
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    problem: Problem
+    tiling: Tiling
+    inputs: Inputs
+    outputs: Outputs
+    counter: Ref | None  # of the items taken from the queue; None in a fixed schedule
+    shared: _Shared
+
+    def start(self) -> _Cursor:
+        item = Item.read(self.inputs.schedule.items, lax.axis_index("worker"))
+        return _Cursor(item, jnp.int32(0), jnp.int32(0))
+
+    def advance(self, cursor: _Cursor, *, draw: bool = False) -> _Cursor:
+        """Moves on to the worker's next item. One warpgroup draws it and the others listen."""
+        line = cursor.item.successor
+        if self.counter is not None:
+            box = rem(cursor.items_done, self.shared.tickets.shape[0])
+            if draw:
+                ptx.take_ticket(self.counter, self.shared.tickets.at[pl.ds(box, 1)])
+                plgpu.barrier_arrive(self.shared.announced.at[box])
+            plgpu.barrier_wait(self.shared.announced.at[box])
+            line = self.tiling.workers + self.shared.tickets[box]
+            line = jnp.minimum(line, self.inputs.schedule.items.shape[0] - 1)
+        blocks_done = cursor.blocks_done + cursor.item.steps(self.tiling)
+        return _Cursor(
+            Item.read(self.inputs.schedule.items, line), cursor.items_done + 1, blocks_done
+        )
+
+    @staticmethod
+    def each_item(work: Callable[[_Cursor], _Cursor], cursor: _Cursor) -> _Cursor:
+        return lax.while_loop(lambda cursor: cursor.item.queries > 0, work, cursor)
+
+    def fetcher(self) -> None:
+        ring = self.shared.fp8_ring or self.shared.ring
+
+        def work(cursor: _Cursor) -> _Cursor:
+            fetch = functools.partial(
+                pipeline.fetch, self.problem, self.tiling, self.inputs, ring, cursor.item
+            )
+            if self.counter is None:
+                following = self.advance(cursor)  # early, to hide the latency of reading it
+                fetch(cursor.blocks_done)
+                return following
+            fetch(cursor.blocks_done)
+            return self.advance(cursor, draw=True)  # late, so that work goes to who is free
+
+        written = self.each_item(work, self.start()).blocks_done
+        plgpu.warp_map(lambda warp: ring.drain(lax.div(warp, jnp.int32(2)), written))
+
+    def widener(self, narrow: Ring, halves: tuple[Ints | int, ...]) -> None:
+        wide = self.shared.ring
+
+        def work(cursor: _Cursor) -> _Cursor:
+            @pl.loop(cursor.blocks_done, cursor.blocks_done + cursor.item.steps(self.tiling))
+            def _(n: Ints) -> None:
+                for half in halves:
+                    pipeline.widen(narrow, wide, half, n)
+
+            return self.advance(cursor)
+
+        written = self.each_item(work, self.start()).blocks_done
+        for half in halves:
+            wide.drain(half, written)
+
+    def consumer(self, me: Ints) -> None:
+        cursor = self.start()
+        self.place_queries(me, self.load_queries(me, cursor.item))
+        self.each_item(functools.partial(self.attend, me), cursor)
+
+    def load_queries(self, me: Ints, item: Item) -> Array:
+        return tiles.load_queries(self.problem, self.inputs, item, me * MMA_ROWS, MMA_ROWS)
+
+    def place_queries(self, me: Ints, queries: Array) -> None:
+        self.shared.q[me] = queries
+        plgpu.commit_smem()
+
+    def values(self, me: Ints, cursor: _Cursor, step: Ints, *, last: bool) -> Ref:
+        """A block of V, with zeros for what the row cannot see: 0 x NaN would be NaN."""
+        item, ring, n = cursor.item, self.shared.ring, cursor.blocks_done + step
+        block = ring.block(V, n)
+        if not last and self.problem.window is None:
+            return block
+        piece, keys = piece_size(self.problem, self.tiling), self.tiling.keys
+        first_key = item.origin + step * keys
+        left = jnp.maximum(item.key_start - first_key, 0)
+        end = jnp.clip(item.key_stop - first_key, 0, keys)
+        right = rem(keys - end, piece)  # whole pieces past the end arrive as zeros
+
+        @pl.when(left + right > 0)
+        def _() -> None:
+            scrubbed = self.shared.scrubbed.at[rem(n, ring.stages)]
+
+            @pl.when(me == 0)
+            def _() -> None:
+                @pl.loop(0, left + right)
+                def _(i: Ints) -> None:
+                    row = jnp.where(i < left, i, end + i - left)
+                    ptx.zero_row(block, row, swizzled(self.problem.head_dim))
+
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(scrubbed)
+
+            plgpu.barrier_wait(scrubbed)
+
+        return block
+
+    def attend(self, me: Ints, cursor: _Cursor) -> _Cursor:
+        problem, tiling, ring = self.problem, self.tiling, self.shared.ring
+        item, _, n = cursor
+        steps, q = item.steps(tiling), self.shared.q.at[me]
+        scores_type = plgpu.ACC((MMA_ROWS, tiling.keys), jnp.float32)
+        softmax = Softmax(problem, self.inputs, item, me * MMA_ROWS, MMA_ROWS)
+
+        def first_block(scores: Ref) -> Array:
+            plgpu.wgmma(scores, q, ring.wait(K, n).T)
+            return scores[...]
+
+        def next_block(step: Ints, carry: tuple[Running, Array, Array]) -> Any:
+            running, weights, weighted = carry
+            keys = ring.wait(K, n + step)
+            values = self.values(me, cursor, step - 1, last=False)
+
+            def products(scores: Ref, total: Ref) -> Any:
+                total[...] = weighted
+                plgpu.wgmma(scores, q, keys.T)
+                plgpu.wgmma(total, weights, values)
+                block = plgpu.wgmma_accumulator_load(scores, wait_n=1)
+                ring.release(K, n + step)
+                guess = softmax.guess(
+                    running, softmax.scores(block, item.origin + step * tiling.keys)
+                )
+                # This wait also ends a basic block. Without that the assembler moves the wait
+                # for the weighted sum ahead of the softmax, and the overlap is lost.
+                ring.wait(V, n + step)
+                return guess, total[...]
+
+            guess, weighted = pl.run_scoped(
+                products, scores_type, plgpu.ACC((MMA_ROWS, problem.head_dim), jnp.float32)
+            )
+            ring.release(V, n + step - 1)
+            return softmax.settle(running, guess, weighted)
+
+        def skip_block(step: Ints) -> None:
+            ring.wait(K, n + step)
+            ring.release(K, n + step)
+            self.values(me, cursor, step - 1, last=False)
+            ring.release(V, n + step - 1)
+            ring.wait(V, n + step)
+
+        block = pl.run_scoped(first_block, scores_type)
+        ring.release(K, n)
+        running, weights, _ = softmax.weigh(softmax.start(), softmax.scores(block, item.origin))
+        ring.wait(V, n)
+        carry = (running, weights, filled((MMA_ROWS, problem.head_dim), 0.0, PRODUCT))
+        # A consumer without queries, as beside a decode row, leaves the tensor cores to the rest.
+        busy_until = jnp.where(me * MMA_ROWS < item.queries, steps, 1)
+        running, weights, weighted = lax.fori_loop(1, busy_until, next_block, carry)
+        if tiling.consumers > 1:
+            pl.loop(busy_until, steps)(skip_block)
+
+        following = self.advance(cursor)
+        next_queries = self.load_queries(me, following.item)  # they arrive during the last product
+        values = self.values(me, cursor, steps - 1, last=True)
+        weighted = pl.run_state(lambda total: plgpu.wgmma(total, weights, values))(
+            plgpu.ACC.init(weighted)
+        )
+        ring.release(V, n + steps - 1)
+        tiles.store_result(
+            problem, tiling, self.inputs, self.outputs, item, me * MMA_ROWS,
+            weighted, running, q, lambda: self.place_queries(me, next_queries),
+        )  # fmt: skip
+        return following
+
+
+def _ring(shape: tuple[int, ...], dtype: Any, writers: int, readers: int, **options: Any) -> Ring:
+    return Ring(
+        plgpu.SMEM(shape, dtype, **options),
+        plgpu.Barrier(num_arrivals=writers, num_barriers=shape[0]),
+        plgpu.Barrier(num_arrivals=readers, num_barriers=shape[0]),
+    )
+
+
+def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) -> Outputs:
+    consumers, wideners, dim = tiling.consumers, tiling.wideners, problem.head_dim
+    copies = tiling.keys // piece_size(problem, tiling)
+    # The fetcher is never more items ahead than there are stages to fill.
+    boxes = tiling.stages + tiling.fp8_stages + 2
+    transforms = swizzled(dim)
+    scratch = _Shared(
+        q=plgpu.SMEM((consumers, MMA_ROWS, dim), problem.dtype, transforms=transforms),
+        ring=_ring(
+            (2 * tiling.stages, tiling.keys, dim),
+            problem.dtype,
+            1 if problem.fp8 else copies,
+            consumers,
+            transforms=transforms,
+        ),
+        fp8_ring=_ring((2 * tiling.fp8_stages, tiling.keys, dim), inputs.pool.dtype, copies, 1)
+        if problem.fp8
+        else None,
+        scrubbed=plgpu.Barrier(num_barriers=tiling.stages),
+        tickets=plgpu.SMEM((boxes,), jnp.int32),
+        announced=plgpu.Barrier(num_barriers=boxes),
+    )
+    fixed = tiling.one_tile or len(inputs.schedule.items) <= tiling.workers + 1
+    counter = None if fixed else jax.new_ref(jnp.zeros(1, jnp.int32))
+    registers = _REGISTERS.get((consumers, wideners))
+
+    def paged_attention(inputs: Inputs, *rest: Any) -> None:
+        outputs, shared = Outputs(*rest[:-1]), rest[-1]
+        kernel = _Kernel(problem, tiling, inputs, outputs, counter, shared)
+        me = lax.axis_index("warpgroup")
+        # This kernel may start before the one ahead of it has ended, and so may the merge.
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+
+        def role(index: int, work: Callable[[], None]) -> None:
+            if registers is not None:
+                count = registers[index]
+                plgpu.set_max_registers(count, action="decrease" if index else "increase")
+            work()
+
+        pl.when(me < consumers)(lambda: role(0, lambda: kernel.consumer(me)))
+        pl.when(me == consumers + wideners)(lambda: role(2, kernel.fetcher))
+        if shared.fp8_ring is not None:
+            halves = (me - consumers,) if wideners == 2 else (K, V)
+            pl.when((me >= consumers) & (me < consumers + wideners))(
+                lambda: role(1, lambda: kernel.widener(shared.fp8_ring, halves))
+            )
+
+    results = plgpu.kernel(
+        paged_attention,
+        out_type=tuple(out_types),
+        scratch_types=[scratch],
+        grid=(tiling.workers,),
+        grid_names=("worker",),
+        num_threads=consumers + wideners + 1,
+        thread_name="warpgroup",
+        compiler_params=ptx.COMPILER_PARAMS,
+    )(inputs)
+    return Outputs(*results)

@@ -1,0 +1,62 @@
+"""The unit of work: a tile of queries against a range of keys.
+
+A row's queries for one KV head are numbered token by token, and within a token head by head.
+A tile is a run of those numbers, so K and V are read once for a whole group of any size.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common.integers import Ints, cdiv, div, rem
+from pallas_kernels.common.types import Ref
+
+
+def piece_size(problem: Problem, tiling: Tiling) -> int:
+    """The keys in one copy: a page, or an aligned part of a large one."""
+    return math.gcd(problem.page_size, tiling.keys // 2)
+
+
+class Item(NamedTuple):
+    """One line of the schedule. A line with no queries ends a worker's run."""
+
+    row: Ints
+    kv_head: Ints
+    first_token: Ints  # where the row starts on the token axis
+    prefix: Ints  # the position of the row's first new token
+    first_query: Ints
+    queries: Ints
+    origin: Ints  # the key at which the first block starts
+    key_start: Ints  # memory outside key_start..key_stop may hold anything
+    key_stop: Ints
+    part: Ints  # 0 for the item that holds the tile's first keys
+    slot: Ints  # where the partial result goes, or -1 if the tile is not split
+    successor: Ints  # the worker's next line, in a fixed schedule
+
+    @classmethod
+    def read(cls, table: Ref, line: Ints) -> "Item":
+        return cls(*(table[line, column] for column in range(len(cls._fields))))
+
+    def table(self) -> Int32[Array, "lines fields"]:
+        return jnp.stack(jnp.broadcast_arrays(*self), axis=1).astype(jnp.int32)
+
+    def steps(self, tiling: Tiling) -> Ints:
+        """Blocks of keys. Without keys there is one, wholly masked, so nothing special-cases it."""
+        return jnp.maximum(cdiv(self.key_stop - self.origin, tiling.keys), 1)
+
+    def position(self, problem: Problem, query: Ints | int) -> Ints:
+        """The position of the tile's `query`-th query."""
+        return self.prefix + div(self.first_query + query, problem.group)
+
+    def q_head(self, problem: Problem, query: Ints) -> Ints:
+        return self.kv_head * problem.group + rem(self.first_query + query, problem.group)
+
+    def address(self, problem: Problem, query: Ints) -> Ints:
+        """Where that query lies in q and in the output, or -1 past the end of the tile."""
+        token = self.first_token + div(self.first_query + query, problem.group)
+        address = token * problem.q_heads + self.q_head(problem, query)
+        return jnp.where(query < self.queries, address, -1)

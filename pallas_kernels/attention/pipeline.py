@@ -1,0 +1,105 @@
+"""Hopper's supply of keys and values: rings in shared memory, and the threads that fill them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import fp8
+from pallas_kernels.attention.items import Item, piece_size
+from pallas_kernels.attention.problem import Inputs, Problem
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common.integers import Ints, div, rem
+from pallas_kernels.common.types import Ref
+
+K, V = 0, 1
+
+
+class Ring(NamedTuple):
+    """Blocks of K and of V on their way from a writer to its readers.
+
+    Both sides count the blocks that they have handled; block `n` lies in stage `n % stages`.
+    """
+
+    blocks: Ref  # [2 * stages, keys, head_dim]
+    full: Ref  # the writer arrives, readers wait
+    free: Ref  # readers arrive, the writer waits
+
+    @property
+    def stages(self) -> int:
+        return self.blocks.shape[0] // 2
+
+    def stage(self, half: Ints | int, n: Ints) -> Ints:
+        return half * self.stages + rem(n, self.stages)
+
+    def claim(self, half: Ints | int, n: Ints) -> Ints:
+        """Waits until block `n` may be written."""
+        stage = self.stage(half, n)
+        pl.when(n >= self.stages)(lambda: plgpu.barrier_wait(self.free.at[stage]))
+        return stage
+
+    def block(self, half: Ints | int, n: Ints) -> Ref:
+        return self.blocks.at[self.stage(half, n)]
+
+    def wait(self, half: Ints | int, n: Ints) -> Ref:
+        """Waits until block `n` is there."""
+        plgpu.barrier_wait(self.full.at[self.stage(half, n)])
+        return self.block(half, n)
+
+    def release(self, half: Ints | int, n: Ints) -> None:
+        plgpu.barrier_arrive(self.free.at[self.stage(half, n)])
+
+    def drain(self, half: Ints | int, written: Ints) -> None:
+        """Waits for the last releases: every phase of a barrier must be observed."""
+
+        @pl.loop(written, written + self.stages)
+        def _(n: Ints) -> None:
+            self.claim(half, n)
+
+
+def fetch(
+    problem: Problem, tiling: Tiling, inputs: Inputs, ring: Ring, item: Item, n: Ints
+) -> None:
+    """Copies an item's pages into the ring, from block `n` on. Two warps take K, and two V."""
+    piece = piece_size(problem, tiling)
+    pieces = tiling.keys // piece // 2  # for each warp
+    # The copy engine fills what lies outside the pool with zeros, and reads no memory for it.
+    outside = inputs.pool.shape[0]
+    steps = item.steps(tiling)
+
+    @plgpu.warp_map
+    def _(warp: Ints) -> None:
+        half, offset = div(warp, 2), rem(warp, 2) * (pieces * piece)
+
+        def source(key: Ints) -> tuple[Ints, Ints | int]:
+            entry = jnp.minimum(div(key, problem.page_size), problem.width - 1)
+            page = inputs.block_tables[item.row * problem.width + entry]
+            wanted = (key < item.key_stop) & (page >= 0) & (page < problem.pages)
+            slab = (page * 2 + half) * problem.kv_heads + item.kv_head
+            within = rem(key, problem.page_size) if piece < problem.page_size else 0
+            return lax.select(wanted, slab, jnp.int32(outside)), within
+
+        @pl.loop(0, steps)
+        def _(step: Ints) -> None:
+            first_key = item.origin + step * tiling.keys + offset
+            # Reading the table first hides its latency behind the wait for a free stage.
+            sources = [source(first_key + i * piece) for i in range(pieces)]
+            stage = ring.claim(half, n + step)
+            for i, (slab, within) in enumerate(sources):
+                plgpu.copy_gmem_to_smem(
+                    inputs.pool.at[slab, pl.ds(within, piece)],
+                    ring.blocks.at[stage, pl.ds(offset + i * piece, piece)],
+                    ring.full.at[stage],
+                )
+
+
+def widen(narrow: Ring, wide: Ring, half: Ints | int, n: Ints) -> None:
+    """Moves block `n` from the fp8 ring to the 16-bit one."""
+    source = narrow.wait(half, n)
+    stage = wide.claim(half, n)
+    fp8.widen_tile(source, wide.blocks.at[stage])
+    plgpu.commit_smem()
+    narrow.release(half, n)
+    plgpu.barrier_arrive(wide.full.at[stage])

@@ -1,0 +1,129 @@
+"""The kernel for GPUs without `wgmma` (Ampere, Ada, Blackwell), on `cp.async` and `mma`.
+
+A thread block is one warpgroup, which both copies and computes. It has no barrier objects: at
+the top of each step it waits for the oldest copy and for its own warps, which also proves the
+previous step's stage free for the next copy. The copies write zeros for keys that the row
+cannot see.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels.attention import fp8, tiles
+from pallas_kernels.attention.items import Item
+from pallas_kernels.attention.problem import Inputs, Outputs, Problem
+from pallas_kernels.attention.softmax import Running, Softmax
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common import ptx
+from pallas_kernels.common.integers import Ints, div, rem
+from pallas_kernels.common.layouts import PRODUCT, filled, row_numbers, swizzled
+from pallas_kernels.common.types import Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    problem: Problem
+    tiling: Tiling
+    inputs: Inputs
+    outputs: Outputs
+    q: Ref  # the queries, and at the end of an item the output
+    k: Ref  # [stages, keys, head_dim]
+    v: Ref
+
+    def locate(self, item: Item, step: Ints | int) -> Ints:
+        """Where in the pool each key of a block lies, or -1 if it is not to be read."""
+        problem, layout = self.problem, tiles.queries_layout(self.problem)
+        key = row_numbers(self.tiling.keys, layout) + (item.origin + step * self.tiling.keys)
+        seen = (key >= item.key_start) & (key < item.key_stop)
+        entry = jnp.where(seen, item.row * problem.width + div(key, problem.page_size), -1)
+        page = ptx.gather(self.inputs.block_tables, entry, layout.reduce(1))
+        slab = page * (2 * problem.kv_heads) + item.kv_head
+        address = slab * problem.page_size + rem(key, problem.page_size)
+        return jnp.where(seen & (page >= 0) & (page < problem.pages), address, -1)
+
+    def fetch(self, keys: Ints, step: Ints | int) -> None:
+        problem, layout = self.problem, tiles.queries_layout(self.problem)
+        stage = rem(jnp.int32(step), self.tiling.stages)
+        values = jnp.where(keys < 0, -1, keys + problem.kv_heads * problem.page_size)
+        for address, ring in ((keys, self.k), (values, self.v)):
+            if problem.fp8:
+                narrow = ptx.gather(self.inputs.pool, address, layout)
+                ring[stage] = fp8.widen_bits(narrow, problem.dtype)
+            else:
+                transforms = swizzled(problem.head_dim)
+                ptx.start_gather(self.inputs.pool, address, ring.at[stage], layout, transforms)
+        ptx.commit_gathers()
+
+    def attend(self, item: Item) -> Item:
+        problem, tiling, dim = self.problem, self.tiling, self.problem.head_dim
+        left, right = plgpu.Layout.MMA_LHS(problem.dtype), plgpu.Layout.MMA_RHS(problem.dtype)
+        ahead = tiling.stages - 1
+        softmax = Softmax(problem, self.inputs, item, 0, tiling.queries)
+        for step in range(ahead):
+            self.fetch(self.locate(item, step), step)
+        self.q[...] = tiles.load_queries(problem, self.inputs, item, 0, tiling.queries)
+
+        def block(step: Ints, carry: tuple[Array, Running, Ints]) -> Any:
+            weighted, running, upcoming = carry
+            ptx.await_gathers(ahead - 1)
+            self.fetch(upcoming, step + ahead)
+            upcoming = self.locate(item, step + ahead + 1)
+            stage = rem(step, tiling.stages)
+            scores = plgpu.mma(
+                filled((tiling.queries, tiling.keys), 0.0, PRODUCT),
+                plgpu.load(self.q, layout=left),
+                plgpu.load(self.k.at[stage].T, layout=right),
+            )
+            guess = softmax.guess(running, softmax.scores(scores, item.origin + step * tiling.keys))
+            running, weights, weighted = softmax.settle(running, guess, weighted)
+            weighted = plgpu.mma(
+                weighted,
+                ptx.relabel(weights, PRODUCT, left),
+                plgpu.load(self.v.at[stage], layout=right),
+            )
+            return weighted, running, upcoming
+
+        carry = (
+            filled((tiling.queries, dim), 0.0, PRODUCT),
+            softmax.start(),
+            self.locate(item, ahead),
+        )
+        weighted, running, _ = lax.fori_loop(0, item.steps(tiling), block, carry)
+        ptx.await_gathers(0)
+        tiles.store_result(
+            problem, tiling, self.inputs, self.outputs, item, 0, weighted, running, self.q
+        )
+        return Item.read(self.inputs.schedule.items, item.successor)
+
+
+def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) -> Outputs:
+    dim = problem.head_dim
+    inputs = inputs._replace(pool=inputs.pool.reshape(-1, dim))
+    if len(inputs.pool) >= 2**31:
+        raise ValueError(
+            f"pages holds {len(inputs.pool)} key and value vectors, and this GPU's kernel can "
+            'address 2**31; use a smaller pool, or implementation="xla".'
+        )
+
+    def paged_attention(inputs: Inputs, *rest: Ref) -> None:
+        kernel = _Kernel(problem, tiling, inputs, Outputs(*rest[:-3]), *rest[-3:])
+        first = Item.read(inputs.schedule.items, lax.axis_index("worker"))
+        lax.while_loop(lambda item: item.queries > 0, kernel.attend, first)
+
+    ring = plgpu.SMEM((tiling.stages, tiling.keys, dim), problem.dtype, transforms=swizzled(dim))
+    q = plgpu.SMEM((tiling.queries, dim), problem.dtype, transforms=swizzled(dim))
+    results = plgpu.kernel(
+        paged_attention,
+        out_type=tuple(out_types),
+        scratch_types=[q, ring, ring],
+        # A queue gets a thread block for each line, and the hardware hands them out.
+        grid=(tiling.workers if tiling.one_tile else len(inputs.schedule.items),),
+        grid_names=("worker",),
+        compiler_params=ptx.COMPILER_PARAMS,
+    )(inputs)
+    return Outputs(*results)

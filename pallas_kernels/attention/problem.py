@@ -1,0 +1,69 @@
+"""The static description of one attention call, and the arrays that go with it."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_kernels.common.types import Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Shapes and score options. Whatever is here is compiled in."""
+
+    tokens: int
+    kv_heads: int
+    group: int  # query heads to a KV head
+    head_dim: int
+    pages: int
+    page_size: int
+    width: int  # of the page table
+    max_q_len: int
+    dtype: np.dtype
+    fp8: bool
+    scale: float | None  # None if it comes as an array
+    window: int | None
+    soft_cap: float | None
+
+    @property
+    def q_heads(self) -> int:
+        return self.kv_heads * self.group
+
+    @property
+    def max_queries(self) -> int:
+        """The most queries that one row can bring to one KV head."""
+        return self.max_q_len * self.group
+
+
+class Schedule(NamedTuple):
+    """Worker `w` starts at line `w` of `items`, and the last line is always empty."""
+
+    items: Ref  # [lines, fields of an Item]
+    # Likewise, for each split tile, but `slot` is its first and `part` counts its parts.
+    merges: Ref
+    real_tokens: Ref  # [1]; the rest of the token axis is padding
+
+
+class Inputs(NamedTuple):
+    """What a kernel reads, as arrays outside it and as references inside."""
+
+    q: Ref  # [tokens * q_heads, head_dim]
+    pool: Ref  # [pages * 2 * kv_heads, page_size, head_dim]
+    block_tables: Ref  # [rows * width]
+    # The merge kernel reads its part of this without waiting for the kernel just before it, so
+    # all of it must be an input here, and thereby be finished earlier.
+    schedule: Schedule
+    scale: Ref | None  # [kv_heads], with K's scale folded in
+    v_scale: Ref | None  # [kv_heads]
+    alibi_slopes: Ref | None  # [q_heads]
+    sinks: Ref | None  # [q_heads]
+
+
+class Outputs(NamedTuple):
+    """What a kernel writes. A split tile leaves partial results for the merge kernel."""
+
+    out: Ref  # [tokens * q_heads, head_dim]
+    lse: Ref | None  # [tokens * q_heads]
+    partial_out: Ref  # [slots * queries, head_dim]
+    partial_lse: Ref  # [slots * queries], base 2

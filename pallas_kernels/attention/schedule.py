@@ -1,0 +1,217 @@
+"""Turns the lengths of a batch into a list of work, on the device.
+
+This is plain XLA and a pure function of the lengths, so a model computes it once for all its
+layers. It is also where traced lengths are made harmless: the kernels trust the list.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int32
+
+from pallas_kernels.attention.items import Item, piece_size
+from pallas_kernels.attention.problem import Problem, Schedule
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common.integers import Ints, cdiv, div, rem
+from pallas_kernels.common.target import MMA_ROWS
+
+_SLOTS_PER_WORKER = 4  # bounds the workspace for partial results
+_ITEM_COST = 1.0  # of starting and finishing an item, in blocks of keys
+_SPLIT_COST = 1.5  # of writing and merging a partial result, likewise
+_MIN_PART = 2  # blocks; shorter parts cost more than they save
+
+
+class _Rows(NamedTuple):
+    row: Ints
+    first_token: Ints
+    prefix: Ints
+    queries: Ints
+    kv_len: Ints
+
+    def take(self, index: Ints) -> "_Rows":
+        return jax.tree.map(lambda column: _take(column, index), self)
+
+
+def _take(values: Ints, index: Ints) -> Ints:
+    return values.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def _locate(ends: Ints, index: Ints) -> Ints:
+    """The range that each index falls in, given the ranges' running ends."""
+    # Both methods fuse; the default would be a loop with a kernel launch an iteration.
+    method = "compare_all" if ends.size <= 1024 else "scan_unrolled"
+    return jnp.searchsorted(ends, index, side="right", method=method).astype(jnp.int32)
+
+
+def _tile(problem: Problem, tiling: Tiling, rows: _Rows, kv_head: Ints, first_query: Ints) -> Item:
+    """A tile against every key that it sees."""
+    queries = jnp.clip(rows.queries - first_query, 0, tiling.queries)
+    piece = piece_size(problem, tiling)
+    last = rows.prefix + div(first_query + queries - 1, problem.group)
+    # Rounding outwards keeps ragged edges, which cost a little, to the two ends of the row.
+    key_stop = jnp.minimum(cdiv(jnp.maximum(last + 1, 0), piece) * piece, rows.kv_len)
+    origin = key_start = zero = jnp.zeros_like(queries)
+    if problem.window is not None:
+        row_start = jnp.maximum(rows.prefix - problem.window + 1, 0)
+        start = rows.prefix + div(first_query, problem.group) - problem.window + 1
+        origin = div(jnp.maximum(start, 0), piece) * piece
+        key_start = jnp.maximum(origin, row_start)
+    return Item(
+        rows.row, kv_head, rows.first_token, rows.prefix, first_query, queries,
+        origin, key_start, key_stop, part=zero, slot=zero - 1, successor=zero,
+    )  # fmt: skip
+
+
+def _cut(item: Item, tiling: Tiling, first_block: Ints, blocks: Ints) -> Item:
+    """Narrows a tile to some of its blocks of keys."""
+    origin = item.origin + first_block * tiling.keys
+    return item._replace(
+        origin=origin,
+        key_start=jnp.maximum(item.key_start, origin),
+        key_stop=jnp.minimum(item.key_stop, origin + blocks * tiling.keys),
+    )
+
+
+def _equal_shares(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, int]:
+    """Lays all blocks of keys end to end and gives each worker an equal run of them.
+
+    A run cuts at most its first and last tile. Lines `0..workers` start at the cuts; line
+    `workers + t` starts at the beginning of tile `t`, and is reached from the line before it.
+    """
+    workers, heads = tiling.workers, problem.kv_heads
+    max_tiles = min(rows.row.size, problem.tokens) * heads
+    zero = jnp.int32(0)
+    active = (rows.queries > 0).astype(jnp.int32)
+    blocks = active * _tile(problem, tiling, rows, zero, zero).steps(tiling)
+    tile_ends, block_ends = heads * jnp.cumsum(jnp.stack([active, blocks]), axis=1)
+    total = block_ends[-1]
+    share = jnp.maximum(cdiv(total, workers), 1)
+
+    line = jnp.arange(workers + max_tiles + 1, dtype=jnp.int32)
+    at_cut = line < workers
+    row = jnp.concatenate(
+        [_locate(block_ends, line[:workers] * share), _locate(tile_ends, line[workers:] - workers)]
+    )
+    length = jnp.maximum(_take(blocks, row), 1)
+    row_start = _take(block_ends, row) - heads * length
+    first_tile = _take(tile_ends, row) - heads
+    head = jnp.where(at_cut, div(line * share - row_start, length), line - workers - first_tile)
+    tile, tile_start = first_tile + head, row_start + head * length
+    start = jnp.where(at_cut, line * share, tile_start)
+    worker, first_worker = div(start, share), div(tile_start, share)
+    run_end, tile_end = (worker + 1) * share, tile_start + length
+    parts = div(tile_end - 1, share) - first_worker + 1
+    live = row < rows.row.size
+
+    item = _tile(problem, tiling, rows.take(row), head, zero)
+    item = _cut(item, tiling, start - tile_start, run_end - start)._replace(
+        queries=jnp.where(live, item.queries, 0),
+        part=worker - first_worker,
+        slot=jnp.where(parts > 1, worker + tile, -1),
+        successor=jnp.where(tile_end < run_end, workers + tile + 1, line.size - 1),
+    )
+    merges = item._replace(slot=first_worker + tile, part=parts * (live & (item.part == 1)))
+    return item.table(), merges.table()[:workers], workers + max_tiles
+
+
+def _choose_parts(tiling: Tiling, tiles: Ints, longest: Ints, mean: Array, slots: int) -> Ints:
+    """How many parts to cut each row's tiles into, so that the last worker finishes soonest."""
+    workers = tiling.workers
+    share = (tiles * mean).sum() / workers
+    # Candidates for the longest part. Just above a share's fractions, the rounds come out even.
+    fractions = np.array([np.inf, 1.5, 1.04, 0.7, 0.52, 0.35, 0.26], np.float32)
+    limit = jnp.maximum(jnp.maximum(share, 1) * fractions, _MIN_PART)[:, None]
+    parts = jnp.maximum(jnp.ceil(longest[None] / limit), 1)
+    counts, overhead = tiles[None] * parts, _ITEM_COST + _SPLIT_COST * (parts > 1)
+    items = jnp.maximum(counts.sum(axis=1), 1)
+    work = share * workers + (counts * overhead).sum(axis=1)
+    slowest = (jnp.ceil(longest[None] / parts) + overhead).max(axis=1)
+    finish = jnp.maximum(jnp.ceil(items / workers) * work / items, slowest)
+    fits = (counts * (parts > 1)).sum(axis=1) <= slots
+    return parts[jnp.argmin(jnp.where(fits, finish, jnp.inf))].astype(jnp.int32)
+
+
+def _interleave(line: Ints, wide: Ints, narrow: Ints) -> Ints:
+    """Reorders `wide` items followed by `narrow` ones so that the two kinds alternate evenly.
+
+    Prefill tiles are bound by arithmetic and decode rows by memory: in flight together, they
+    use both. A tenth of the narrow ones, which are quicker, is kept to level the finish.
+    """
+    rate = (0.9 * 256 * narrow / jnp.maximum(wide + narrow, 1)).astype(jnp.int32)
+
+    def narrow_before(line: Ints) -> Ints:
+        return jnp.maximum(jnp.minimum(div(line * rate, 256), narrow), line - wide)
+
+    before = narrow_before(line)
+    return jnp.where(narrow_before(line + 1) > before, wide + before, line - before)
+
+
+def _queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, int]:
+    """Lists tiles longest first, for workers to take as they become free.
+
+    The tiles of one row and head are neighbours, so workers find each other's keys in L2.
+    """
+    heads, size, zero = problem.kv_heads, tiling.queries, jnp.int32(0)
+    max_rows = min(rows.row.size, problem.tokens)
+    max_tiles = heads * (problem.tokens * problem.group // size + max_rows)
+    max_parts = -(-problem.width * problem.page_size // (_MIN_PART * tiling.keys))
+    slots = min(_SLOTS_PER_WORKER * tiling.workers, max_tiles * max_parts * (max_parts > 1))
+
+    is_narrow = rows.queries <= MMA_ROWS
+    order = jnp.argsort(jnp.where(is_narrow, 0, -(2**30)) - rows.kv_len).astype(jnp.int32)
+    rows, is_narrow = rows.take(order), _take(is_narrow, order)
+    tiles = cdiv(rows.queries, size)
+    shortest, longest = (
+        (tiles > 0) * _tile(problem, tiling, rows, zero, first_query).steps(tiling)
+        for first_query in (zero, (tiles - 1) * size)
+    )
+    parts = _choose_parts(tiling, heads * tiles, longest, (shortest + longest) / 2, slots)
+    items, split = heads * tiles * parts, parts > 1
+    item_ends, slot_ends, merge_ends, narrow_ends = jnp.cumsum(
+        jnp.stack([items, items * split, heads * tiles * split, items * is_narrow]), axis=1
+    )
+    total, narrow = item_ends[-1], narrow_ends[-1]
+
+    line = jnp.arange(max(max_tiles + slots, tiling.workers) + 1, dtype=jnp.int32)
+    rank = _interleave(line, total - narrow, narrow)
+    row = _locate(item_ends, rank)
+    count, cuts = jnp.maximum(_take(tiles, row), 1), _take(parts, row)
+    # Within a row: head by head, then part by part, then from the last tile to the first.
+    index = rank - _take(item_ends - items, row)
+    head, part = div(index, count * cuts), rem(div(index, count), cuts)
+    tile = count - 1 - rem(index, count)
+    item = _tile(problem, tiling, rows.take(row), head, tile * size)
+    blocks = cdiv(item.steps(tiling), cuts)
+    slot = _take(slot_ends - items, row) + (head * count + tile) * cuts + part
+    item = _cut(item, tiling, part * blocks, blocks)._replace(
+        queries=jnp.where(rank < total, item.queries, 0),
+        part=part,
+        slot=jnp.where(cuts > 1, slot, -1),
+        successor=line[-1],
+    )
+
+    # Each split tile's first part enters itself in the list of merges.
+    merge = _take(merge_ends - heads * tiles, row) + head * count + tile
+    opens = (item.queries > 0) & (item.slot >= 0) & (item.part == 0)
+    merges = jnp.zeros((max(slots // 2, 1), len(Item._fields)), jnp.int32)
+    merges = merges.at[jnp.where(opens, merge, len(merges))].set(
+        item._replace(part=cuts).table(), mode="drop"
+    )
+    return item.table(), merges, slots
+
+
+def build(
+    problem: Problem, tiling: Tiling, kv_lens: Int32[Array, "rows"], q_lens: Int32[Array, "rows"]
+) -> tuple[Schedule, int]:
+    """The schedule, and how many slots for partial results it may use."""
+    kv_lens = jnp.clip(kv_lens, 0, problem.width * problem.page_size)
+    wanted = jnp.clip(q_lens, 0, problem.tokens)
+    starts = jnp.minimum(jnp.cumsum(wanted) - wanted, problem.tokens)
+    starts = jnp.where(starts < 0, problem.tokens, starts)  # the sum overflowed
+    q_lens = jnp.minimum(wanted, problem.tokens - starts)
+    row = jnp.arange(kv_lens.size, dtype=jnp.int32)
+    rows = _Rows(row, starts, kv_lens - wanted, q_lens * problem.group, kv_lens)
+    items, merges, slots = (_equal_shares if tiling.one_tile else _queue)(problem, tiling, rows)
+    return Schedule(items, merges, (starts + q_lens)[-1:]), slots

@@ -1,0 +1,81 @@
+"""Reads a tile's queries and writes its results, where they lie in the packed arrays."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.attention.items import Item
+from pallas_kernels.attention.problem import Inputs, Outputs, Problem
+from pallas_kernels.attention.softmax import LOG2_E, Running, normaliser
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common import ptx
+from pallas_kernels.common.integers import Ints
+from pallas_kernels.common.layouts import PER_QUERY, PRODUCT, contiguous, row_numbers, spread
+from pallas_kernels.common.types import Ref
+
+
+def slot_size(problem: Problem, tiling: Tiling) -> int:
+    """The queries that a slot of the workspace has room for."""
+    return min(tiling.queries, problem.max_queries)
+
+
+def queries_layout(problem: Problem) -> ptx.Layout:
+    return contiguous(problem.head_dim if problem.head_dim % 64 else 64)
+
+
+def load_queries(
+    problem: Problem, inputs: Inputs, item: Item, first: Ints | int, count: int
+) -> Float[Array, "count head_dim"]:
+    """Zeros stand in for queries past the end of the tile."""
+    layout = queries_layout(problem)
+    return ptx.gather(inputs.q, item.address(problem, row_numbers(count, layout) + first), layout)
+
+
+def store_result(
+    problem: Problem,
+    tiling: Tiling,
+    inputs: Inputs,
+    outputs: Outputs,
+    item: Item,
+    first: Ints | int,
+    weighted: Float32[Array, "count head_dim"],
+    running: Running,
+    staging: Ref,
+    reuse_staging: Callable[[], None] = lambda: None,
+) -> None:
+    """Normalises the weighted sum of values, and writes it to the output or to its slot.
+
+    `reuse_staging` runs before the writes to global memory, which a fence in it would wait for.
+    """
+    count, dim = weighted.shape
+    inverse, lse = normaliser(running.top, running.totals.sum(axis=1))
+    if inputs.v_scale is not None:
+        inverse *= inputs.v_scale[item.kv_head]
+    out = weighted * spread(inverse, dim)
+    query = row_numbers(count, PRODUCT) + first
+
+    def whole() -> None:
+        # A trip through shared memory turns 4-byte stores into 16-byte ones.
+        layout = queries_layout(problem)
+        staging[...] = out.astype(problem.dtype)
+        ptx.sync()
+        rows = plgpu.load(staging, layout=layout)
+        # No barrier: new queries have this layout too, so a thread overwrites only what it read.
+        reuse_staging()
+        address = item.address(problem, row_numbers(count, layout) + first)
+        ptx.scatter(outputs.out, address, rows, layout)
+        if outputs.lse is not None:
+            ptx.scatter(outputs.lse, item.address(problem, query), lse * (1 / LOG2_E), PER_QUERY)
+
+    def partial() -> None:
+        reuse_staging()
+        size = slot_size(problem, tiling)
+        address = jnp.where(query < jnp.minimum(item.queries, size), item.slot * size + query, -1)
+        ptx.scatter(outputs.partial_out, address, out, PRODUCT)
+        ptx.scatter(outputs.partial_lse, address, lse, PER_QUERY)
+
+    ptx.sync()  # the staging tile holds the queries until every warp is here
+    lax.cond(item.slot < 0, whole, partial)

@@ -1,0 +1,53 @@
+"""How tiles lie in registers and in shared memory."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Int32, Shaped
+
+from pallas_kernels.common.ptx import Layout
+
+# The result of a matrix product, from `wgmma` and from `mma` alike.
+PRODUCT = plgpu.Layout.WGMMA
+PER_QUERY = PRODUCT.reduce(1)
+
+
+def swizzled(head_dim: int) -> tuple[Any, ...]:
+    """The transforms that let tensor cores read a 16-bit tile from shared memory."""
+    columns = math.gcd(head_dim, 64)
+    tiling = plgpu.TilingTransform((8, columns))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(2 * columns)  # type: ignore[abstract]
+
+
+def contiguous(columns: int, vector: int | None = None) -> Layout:
+    """Neighbouring threads hold neighbouring parts of a row, as global memory likes it."""
+    vector = vector or (4 if columns % 32 else 8)  # so that a tile needs no more than 32 rows
+    lanes = math.gcd(columns // vector, 32)
+    rows = 32 // lanes
+    tiling = plgpu.Tiling(((4 * rows, lanes * vector), (rows, lanes * vector), (vector,)))
+    layout: Layout = plgpu.Layout.TILED(
+        tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1, _check_canonical=False
+    )
+    canonical = layout.to_mgpu().canonicalize()
+    return plgpu.Layout.TILED(
+        canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim
+    )
+
+
+def row_numbers(count: int, layout: Layout) -> Int32[Array, "count"]:
+    """`0..count`, held by the threads that hold those rows of a tile in `layout`."""
+    return plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout.reduce(1))
+
+
+def spread(
+    values: Shaped[Array, "rows"], columns: int, layout: Layout = PRODUCT
+) -> Shaped[Array, "rows columns"]:
+    """Repeats each row's value along the row."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, (values.size, columns), [0]), layout)
+
+
+def filled(shape: tuple[int, ...], value: float, layout: Layout) -> Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)

@@ -1,0 +1,286 @@
+"""The few operations that Pallas has no primitive for, as inline PTX.
+
+Each takes its addresses from an array, one for each row of the value. An address outside the
+buffer reads zeros and writes nothing, which is what keeps the kernels inside their arguments.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
+from jaxtyping import Array, Bool, Int32, Shaped
+
+from pallas_kernels.common.types import Ref
+
+Layout = Any  # of an array over the threads of a warpgroup
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+# From JAX 0.12 on, inline code must say that it does not write to a kernel's input.
+_NO_WRITE: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+_READ_ONLY = plgpu.RefType(**_NO_WRITE)
+
+# Inline code needs lane semantics. The kernels place every barrier themselves.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+
+
+def _int(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def ptx(code: str, constraints: str, operands: list[ir.Value], results: int = 0) -> list[ir.Value]:
+    """Runs `code`, whose first `results` operands are 32-bit outputs."""
+    word = _int(32)
+    types = {0: ir.Type.parse("!llvm.void"), 1: word}
+    result_type = types.get(results) or llvm.StructType.get_literal([word] * results)
+    result = llvm.inline_asm(result_type, operands, code, constraints, has_side_effects=True)
+    if results == 1:
+        return [result]
+    return [llvm.extractvalue(word, result, [i]) for i in range(results)]
+
+
+def _accesses(
+    ref: ir.Value, rows: mgpu.FragmentedArray, shape: tuple[int, ...], layout: Any
+) -> Iterator[tuple[tuple[int, ...], ir.Value, ir.Value]]:
+    """For each register of a value: its index, whether it is in bounds, and its address."""
+    i32, i64 = _int(32), _int(64)
+    ref_type = ir.MemRefType(ref.type)
+    length, width = ref_type.shape[0], math.prod(ref_type.shape[1:])
+    base = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(ref))
+    item_bytes = mgpu.bytewidth(ref_type.element_type)
+    if len(shape) == 2:
+        rows = rows.broadcast_in_dim(shape, (0,), layout)
+    registers = np.ndenumerate(rows.registers)
+    for (index, register), element in zip(registers, layout.thread_idxs(shape), strict=True):
+        row = vector.extract(register, [], [0])
+        valid = arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(length, i32))
+        offset = arith.muli(arith.extui(i64, row), mgpu.c(width * item_bytes, i64))
+        address = arith.addi(base, offset)
+        if len(shape) == 2:
+            column = arith.index_cast(i64, element[1])
+            address = arith.addi(address, arith.muli(column, mgpu.c(item_bytes, i64)))
+            if shape[1] > width:
+                valid = arith.andi(
+                    valid, arith.cmpi(arith.CmpIPredicate.ult, column, mgpu.c(width, i64))
+                )
+        yield index, valid, address
+
+
+def _words(count: int, first: int) -> tuple[str, str]:
+    """The type suffix and operand list of an access of `count` 32-bit words."""
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return (f"v{count}.b32" if count > 1 else "b32"), f"{{{names}}}"
+
+
+def _row_layout(layout: Layout, ndim: int) -> Layout:
+    return layout.reduce(1) if ndim == 2 else layout
+
+
+def gather(
+    ref: Ref,
+    rows: Int32[Array, "n"],
+    layout: Layout,
+    columns: int | None = None,
+    *,
+    once: bool = False,
+) -> Shaped[Array, "n ..."]:
+    """`ref[rows]`, from global memory; `columns` pads the rows with zeros to suit the layout.
+
+    What is read only `once` is the first to leave the caches.
+    """
+    shape = (rows.size, columns or ref.shape[1]) if ref.ndim == 2 else rows.shape
+    signed = True if jnp.issubdtype(ref.dtype, jnp.integer) else None
+    policy = ".cs" if once else ""
+
+    @plgpu.inline_mgpu(
+        arg_types=(_READ_ONLY, _row_layout(layout, ref.ndim)),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout),
+    )
+    def load(_: Any, ref: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        tiled = layout.to_mgpu()
+        register_type = tiled.registers_element_type(ir.MemRefType(ref.type).element_type)
+        count = mgpu.bitwidth(register_type) // 32
+        suffix, names = _words(count, 0)
+        zero = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+        code = f"{zero}@${count} ld.global{policy}.{suffix} {names}, [${count + 1}];"
+        registers = np.empty(tiled.registers_shape(shape), object)
+        for index, valid, address in _accesses(ref, rows, shape, tiled):
+            words = ptx(code, "=r," * count + "b,l", [valid, address], count)
+            packed = vector.from_elements(ir.VectorType.get((count,), _int(32)), words)
+            registers[index] = vector.bitcast(register_type, packed)
+        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=signed)
+
+    return load(ref, rows)
+
+
+def scatter(
+    ref: Ref, rows: Int32[Array, "n"], value: Shaped[Array, "n ..."], layout: Layout
+) -> None:
+    """`ref[rows] = value`, to global memory; columns past the buffer's are dropped."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _row_layout(layout, ref.ndim), layout))
+    def store(_: Any, ref: ir.Value, rows: mgpu.FragmentedArray, value: Any) -> None:
+        for index, valid, address in _accesses(ref, rows, value.shape, value.layout):
+            register = value.registers[index]
+            count = mgpu.bitwidth(register.type) // 32
+            packed = vector.bitcast(ir.VectorType.get((count,), _int(32)), register)
+            words = [vector.extract(packed, [], [i]) for i in range(count)]
+            suffix, names = _words(count, 2)
+            code = f"@$0 st.global.{suffix} [$1], {names};"
+            ptx(code, "b,l" + ",r" * count, [valid, address, *words])
+
+    store(ref, rows, plgpu.layout_cast(value, layout))
+
+
+def store_narrow(ref: Ref, value: Array, layout: Layout) -> None:
+    """`ref[...] = value`, to global memory, which JAX 0.12 refuses at under 4 bytes a thread."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: Any, ref: ir.Value, value: mgpu.FragmentedArray) -> None:
+        value.store_untiled(ref, optimized=False)
+
+    store(ref, value)
+
+
+def take_ticket(counter: Ref, into: Ref) -> None:
+    """Adds one to `counter[0]`, atomically, and leaves its old value in shared `into[0]`."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    def take(_: Any, counter: ir.Value, into: ir.Value) -> None:
+        address = llvm.ptrtoint(_int(64), mgpu.utils.memref_ptr(counter))
+        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
+            [ticket] = ptx("atom.global.add.u32 $0, [$1], 1;", "=r,l", [address], 1)
+            llvm.store(ticket, mgpu.utils.memref_ptr(into))
+
+    take(counter, into)
+
+
+def zero_row(tile: Ref, row: Int32[Array, ""], transforms: tuple[Any, ...]) -> None:
+    """`tile[row] = 0`, in swizzled shared memory. A swizzle only permutes within a row."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), _SCALAR))
+    def zero(_: Any, tile: ir.Value, row: mgpu.FragmentedArray) -> None:
+        i32 = _int(32)
+        _, chunks, rows, columns = ir.MemRefType(tile.type).shape
+        words = columns // 2  # in one row of a chunk
+
+        def divmod_(x: ir.Value, y: int) -> tuple[ir.Value, ir.Value]:
+            return arith.divui(x, mgpu.c(y, i32)), arith.remui(x, mgpu.c(y, i32))
+
+        group, within = divmod_(row.registers.item(), rows)
+        chunk, word = divmod_(divmod_(mgpu.thread_idx(), 128)[1], words)
+        offset = group
+        for size, index in ((chunks, chunk), (rows, within), (words, word)):
+            offset = arith.addi(arith.muli(offset, mgpu.c(size, i32)), index)
+        with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, chunk, mgpu.c(chunks, i32))):
+            pointer = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(tile), [offset], i32)
+            llvm.store(mgpu.c(0, i32), pointer)
+
+    zero(tile, row)
+
+
+def reciprocal(x: Array, layout: Layout) -> Array:
+    """`1 / x` in one instruction, good to one unit in the last place."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    )
+    def invert(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def one(value: ir.Value, _: Any) -> ir.Value:
+            return llvm.inline_asm(value.type, [value], "rcp.approx.ftz.f32 $0, $1;", "=f,f")
+
+        return x.foreach(one, create_array=True)
+
+    return invert(x)
+
+
+def any_in_warp(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
+    """Whether any flag that this warp holds is set. The four warps may disagree."""
+    scalar = plgpu.ShapeDtypeStruct((), np.dtype(bool), layout=_SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=scalar)
+    def vote(_: Any, flags: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own = [
+            vector.extract(register, [], [i])
+            for register in flags.registers.flat
+            for i in range(layout.to_mgpu().vector_length)
+        ]
+        result = nvvm.vote_sync(mgpu.c(-1, _int(32)), functools.reduce(arith.ori, own), "any")
+        return mgpu.FragmentedArray.splat(result, (), is_signed=False)
+
+    return vote(flags)
+
+
+def sync() -> None:
+    """Waits for the warpgroup's four warps: `commit_smem` without its costly fence."""
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def pin(values: Any) -> Any:
+    """Keeps the compiler from postponing the computation of `values`."""
+    return jax.tree.map(jax.lax.optimization_barrier, values)
+
+
+def relabel(x: Array, source: Layout, target: Layout) -> Array:
+    """Changes between two layouts that give every thread the same elements in another order."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(source,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=target)
+    )
+    def reorder(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        tiled = target.to_mgpu()
+        registers = np.empty(tiled.registers_shape(x.shape), object)
+        for index, register in np.ndenumerate(x.registers):
+            element = source.to_mgpu().tiling.untile_indices(index)
+            registers[tiled.tiling.tile_indices(element)] = register
+        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=None)
+
+    return reorder(x)
+
+
+def start_gather(
+    ref: Ref, rows: Int32[Array, "n"], tile: Ref, layout: Layout, transforms: tuple[Any, ...]
+) -> None:
+    """Starts `tile[...] = ref[rows]`, from global to swizzled shared memory, with `cp.async`."""
+    shape = tile.shape
+
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, layout.reduce(1), plgpu.RefType(transforms)))
+    def start(_: Any, ref: ir.Value, rows: mgpu.FragmentedArray, tile: ir.Value) -> None:
+        i32, tiled = _int(32), layout.to_mgpu()
+        sources = np.empty(tiled.registers_shape(shape), object)
+        for index, valid, address in _accesses(ref, rows, shape, tiled):
+            sources[index] = valid, address
+        swizzle, size = transforms[1].swizzle, 2 * tiled.vector_length
+        # Only 16-byte copies may bypass the L1 cache.
+        code = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+        for select, *_unused, target in mgpu.FragmentedArray.transfer_tiled(
+            tile, swizzle, tiled, shape, optimized=False
+        ):
+            valid, address = select(sources)
+            read = arith.select(valid, mgpu.c(size, i32), mgpu.c(0, i32))  # the rest is zeroed
+            ptx(code, "r,l,r", [target, address, read])
+
+    start(ref, rows, tile)
+
+
+def commit_gathers() -> None:
+    """Closes a group of started gathers."""
+    plgpu.inline_mgpu()(lambda _: ptx("cp.async.commit_group;", "", []) or None)()
+
+
+def await_gathers(pending: int) -> None:
+    """Waits until at most `pending` of the warpgroup's groups are unfinished."""
+    plgpu.inline_mgpu()(lambda _: ptx(f"cp.async.wait_group {pending};", "", []) or None)()
+    sync()

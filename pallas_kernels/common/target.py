@@ -1,0 +1,71 @@
+"""What the kernels can run on, and what they take."""
+
+import dataclasses
+
+import jax
+import jax.extend.backend
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+OLDEST_JAX = (0, 11, 2)
+PAGE_SIZES = (8, 16, 32, 64, 128, 256)
+MAX_HEAD_DIM = 256
+MMA_ROWS = 64  # the rows that one warpgroup multiplies at once
+BARRIER_BYTES = 2048  # shared memory left for barriers and alignment
+
+# Shared memory that one block may use, in KiB. Cards not listed have the least, 99.
+_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A GPU, as far as tiling and scheduling care."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    has_wgmma: bool
+
+    @property
+    def shared_bytes(self) -> int:
+        return 1024 * _SHARED_KIB.get(self.capability, 99)
+
+
+def current_target() -> Target | None:
+    """The default device, or None if it is not an NVIDIA GPU."""
+    device = jax.extend.backend.get_default_device()
+    # AMD's devices have this attribute too, with a value such as "gfx942".
+    major, _, minor = getattr(device, "compute_capability", "").partition(".")
+    if not major.isdigit():
+        return None
+    capability = (int(major), int(minor))
+    return Target(capability, device.core_count, has_wgmma=capability == (9, 0))
+
+
+def why_unsupported(
+    *, q_dtype: DTypeLike, pool_dtype: DTypeLike, head_dim: int, page_size: int
+) -> str | None:
+    """Why the kernels cannot serve such a call on the default device, or None if they can."""
+    target = current_target()
+    q_dtype, pool_dtype = jnp.dtype(q_dtype), jnp.dtype(pool_dtype)
+    if target is None:
+        return "the default device is not an NVIDIA GPU"
+    if jax.__version_info__ < OLDEST_JAX:
+        return (
+            f"the kernels need JAX {'.'.join(map(str, OLDEST_JAX))} or later, and this is "
+            f"{jax.__version__}; upgrade JAX, which takes Python 3.12 or later"
+        )
+    if target.capability < (8, 0):
+        major, minor = target.capability
+        return f"the kernels need compute capability 8.0 or later, and this GPU has {major}.{minor}"
+    if q_dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the kernels take bfloat16 or float16, and q is {q_dtype}"
+    if pool_dtype not in (q_dtype, jnp.float8_e4m3fn):
+        return f"the kernels take pages of q's dtype ({q_dtype}) or float8_e4m3fn, not {pool_dtype}"
+    if head_dim % 16 or head_dim > MAX_HEAD_DIM:
+        return (
+            f"the kernels take a head_dim that is a multiple of 16 up to {MAX_HEAD_DIM}, "
+            f"not {head_dim}"
+        )
+    if page_size not in PAGE_SIZES:
+        return f"the kernels take a page_size that is a power of two from 8 to 256, not {page_size}"
+    return None

@@ -1,0 +1,1 @@
+"""A few tokens times a large matrix, with a fused prologue and epilogue."""

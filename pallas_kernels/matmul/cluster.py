@@ -1,0 +1,100 @@
+"""Adding up arrays across the thread blocks of a cluster, through each other's shared memory."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, Float32
+
+from pallas_kernels.common.ptx import Layout, ptx
+from pallas_kernels.common.types import Ref
+
+_THREADS = 128
+_WORDS = 4  # in one access
+
+
+def sum_shares(
+    shares: list[list[Float32[Array, "..."]]],
+    layouts: list[Layout],
+    room: Ref,
+    transforms: tuple[Any, ...],
+) -> list[Float32[Array, "..."]]:
+    """Block `i` gets the sum over all blocks of their `shares[i]`, always added in one order.
+
+    Each block is one warpgroup, and all must call this. `room` is overwritten, and must be as large
+    as `shares`. A thread trades only with its like in other blocks, so no layout changes.
+    """
+    types = [
+        plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+        for x, layout in zip(shares[0], layouts, strict=True)
+    ]
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(transforms), [layouts] * len(shares)), return_type=types
+    )
+    def trade(_: Any, room: ir.Value, shares: list[list[mgpu.FragmentedArray]]) -> Any:
+        i32, stride = ir.IntegerType.get_signless(32), _THREADS * 4 * _WORDS
+        groups = [_grouped(share) for share in shares]
+        size = len(groups[0]) * stride
+        own = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(room))
+        own = arith.addi(own, arith.muli(mgpu.thread_idx(), mgpu.c(4 * _WORDS, i32)))
+        [slot] = ptx(
+            f"mov.u32 $0, %cluster_ctarank; mad.lo.u32 $0, $0, {size}, $1;", "=&r,r", [own], 1
+        )
+        _meet()  # nobody still reads `room`
+        for block, group in enumerate(groups):
+            [there] = ptx(f"mapa.shared::cluster.u32 $0, $1, {block};", "=r,r", [slot], 1)
+            for i, words in enumerate(group):
+                code = f"st.shared::cluster.v4.b32 [$0 + {i * stride}], {{$1, $2, $3, $4}};"
+                ptx(code, "r,f,f,f,f", [there, *words])
+        _meet()
+
+        def received(offset: int) -> list[mgpu.FragmentedArray]:
+            code = "ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4 + {}];"
+            return _ungrouped(
+                [
+                    ptx(code.format(offset + i * stride), "=r,=r,=r,=r,r", [own], _WORDS)
+                    for i in range(len(groups[0]))
+                ],
+                like=shares[0],
+            )
+
+        parts = [received(block * size) for block in range(len(shares))]
+        return [functools.reduce(lambda a, b: a + b, each) for each in zip(*parts, strict=True)]
+
+    return trade(room, shares)
+
+
+def _meet() -> None:
+    ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", "~{memory}", [])
+
+
+def _grouped(arrays: list[mgpu.FragmentedArray]) -> list[list[ir.Value]]:
+    """This thread's elements, a few at a time."""
+    words = [
+        vector.extract(register, [], [i])
+        for array in arrays
+        for register in array.registers.flat
+        for i in range(register.type.shape[0])
+    ]
+    words += words[: -len(words) % _WORDS]
+    return [words[i : i + _WORDS] for i in range(0, len(words), _WORDS)]
+
+
+def _ungrouped(
+    groups: list[list[ir.Value]], like: list[mgpu.FragmentedArray]
+) -> list[mgpu.FragmentedArray]:
+    words = (arith.bitcast(ir.F32Type.get(), word) for group in groups for word in group)
+
+    def refilled(array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = np.empty(array.registers.shape, object)
+        for index, old in np.ndenumerate(array.registers):
+            elements = [next(words) for _ in range(old.type.shape[0])]
+            registers[index] = vector.from_elements(old.type, elements)
+        return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=None)
+
+    return [refilled(array) for array in like]

@@ -1,0 +1,89 @@
+"""One token times a large matrix, with its elementwise neighbours folded in.
+
+Each warp reads a row or two of the matrix from end to end, which memory serves faster than tiles.
+Every warp also works out the norm for itself: that is cheaper than a kernel for it.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels.common import ptx
+from pallas_kernels.common.integers import Ints
+from pallas_kernels.common.layouts import contiguous, filled, row_numbers
+from pallas_kernels.common.types import Ref
+from pallas_kernels.matmul.fusion import Folded
+
+_WARPS = 4  # in a thread block
+_PIECE = 256  # the numbers that a warp reads at once
+_LOADS = 4  # of weights that a thread has under way
+
+
+def takes(matrix: Array) -> bool:
+    return len(matrix) % (2 * _WARPS) == 0 and matrix.shape[1] % _PIECE == 0
+
+
+def run(
+    folded: Folded, x: Array, matrix: Array, gain: Array | None, residual: Array | None
+) -> Array:
+    inputs, halves = x.size, folded.halves
+    # A warp has two rows for a gate, or to share the work of a norm.
+    rows = 2 if halves == 2 or gain is not None else 1
+    pieces, at_once, outputs = inputs // _PIECE, _LOADS // rows, rows // halves
+    layout = contiguous(_PIECE)
+    per_warp = layout.reduce(1)
+
+    def matrix_vector(
+        x: Ref, matrix: Ref, gain: Ref | None, residual: Ref | None, out: Ref
+    ) -> None:
+        warp = row_numbers(_WARPS, layout)
+        firsts = [(lax.axis_index("block") * outputs + i) * _WARPS for i in range(outputs)]
+        own = [(warp + first) * halves + half for first in firsts for half in range(halves)]
+        residuals = [
+            None
+            if residual is None
+            else plgpu.load(residual.at[pl.ds(first, _WARPS)], layout=per_warp, optimized=False)
+            for first in firsts
+        ]
+
+        def read(ref: Ref, row: Ints, step: Ints, once: bool = False) -> list[Array]:
+            some = [step * at_once + i for i in range(at_once)]
+            addresses = [jnp.where(piece < pieces, row * pieces + piece, -1) for piece in some]
+            return [ptx.gather(ref, address, layout, once=once) for address in addresses]
+
+        def absorb(step: Ints, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            sums, squares = carry
+            weights = [read(matrix, row, step, once=True) for row in own]
+            values = [value.astype(jnp.float32) for value in read(x, 0 * warp, step)]
+            if gain is not None:
+                squares += _dot(values, values)
+                gains = map(folded.gain, read(gain, 0 * warp, step))
+                values = list(map(jnp.multiply, values, gains))
+            return [
+                old + _dot(new, values) for old, new in zip(sums, weights, strict=True)
+            ], squares
+
+        zero = filled((_WARPS,), 0.0, per_warp)
+        sums, squares = lax.fori_loop(0, pl.cdiv(pieces, at_once), absorb, ([zero] * rows, zero))
+        scale = None if gain is None else folded.scale(squares, inputs)
+        for i, first in enumerate(firsts):
+            value = folded.finish(sums[i * halves : (i + 1) * halves], scale, residuals[i])
+            ptx.store_narrow(out.at[pl.ds(first, _WARPS)], value.astype(out.dtype), per_warp)
+
+    in_pieces = jax.tree.map(lambda array: array.reshape(-1, _PIECE), (x, matrix, gain))
+    out = plgpu.kernel(
+        matrix_vector,
+        out_type=jax.ShapeDtypeStruct((len(matrix) // halves,), x.dtype),
+        grid=(len(matrix) // (rows * _WARPS),),
+        grid_names=("block",),
+        compiler_params=ptx.COMPILER_PARAMS,
+    )(*in_pieces, None if residual is None else residual[0])
+    return out[None]
+
+
+def _dot(left: list[Array], right: list[Array]) -> Array:
+    first, *rest = (a.astype(jnp.float32) * b for a, b in zip(left, right, strict=True))
+    return sum(rest, first).sum(axis=1)

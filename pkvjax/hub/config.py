@@ -1,0 +1,217 @@
+"""Reading a model's config into the fields of its decoder.
+
+transformers' config classes supply the defaults and translate the spellings of older releases.
+A model type that they do not know is read as it is written: no remote code is ever run.
+"""
+
+import copy
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+
+from pkvjax.hub._transformers import quiet_transformers
+from pkvjax.hub.files import locate_config, read_json
+
+_NESTED = ("text_config", "llm_config", "language_config")
+# Said once for a whole multimodal model, and true of its decoder too.
+_INHERITED = ("dtype", "torch_dtype", "quantization_config", "is_encoder_decoder")
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads")
+_MAX_LAYERS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The fields of a decoder, with getters whose errors name the file and the field.
+
+    Each getter takes the spellings of one field, and reads the first that is not null.
+    """
+
+    origin: str
+    fields: Mapping[str, Any]
+    outer: Mapping[str, Any]  # the whole config as written, of which the decoder may be a part
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"{self.origin}: {message}")
+
+    def find(self, *names: str) -> str | None:
+        return next((name for name in names if self.fields.get(name) is not None), None)
+
+    def get(self, *names: str) -> Any:
+        name = self.find(*names)
+        return None if name is None else self.fields[name]
+
+    def integer(self, *names: str, default: int | None = None) -> int:
+        value = self.number(*names, default=default)
+        if value != int(value):
+            raise self.error(f"{self.find(*names)} must be a whole number, got {value!r}")
+        return int(value)
+
+    def number(self, *names: str, default: float | None = None) -> float:
+        value = self.get(*names)
+        if value is None:
+            if default is None:
+                raise self.error(f"{names[0]} is missing")
+            return default
+        if not is_positive(value):
+            raise self.error(f"{self.find(*names)} must be a positive number, got {value!r}")
+        return float(value)
+
+    def optional_number(self, name: str) -> float | None:
+        return None if self.get(name) is None else self.number(name)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name)
+        if value not in (None, False, True):
+            raise self.error(f"{name} must be true or false, got {value!r}")
+        return default if value is None else bool(value)
+
+    def section(self, name: str) -> "Config":
+        """The object under `name`, which is empty if there is none."""
+        fields = self.get(name) or {}
+        if not isinstance(fields, Mapping):
+            raise self.error(f"{name} must be an object, got {fields!r}")
+        return Config(f"{self.origin}, in {name}", fields, self.outer)
+
+
+def is_positive(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+
+
+def read_config(source: Any) -> Config:
+    """Read a transformers config, a dict, a folder, a config.json or a hub name."""
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path = locate_config(source)
+        origin, written = str(path), read_json(path)
+    elif isinstance(source, Mapping):
+        origin, written = "config", dict(source)
+    elif hasattr(source, "to_dict") and not isinstance(source, type):
+        origin, written = type(source).__name__, source.to_dict()
+    else:
+        raise TypeError(
+            "config must be a transformers config, a dict, a folder or a hub name, "
+            f"got {type(source).__name__}"
+        )
+    fields = _decoder_fields(Config(origin, copy.deepcopy(written), written))
+    inherited = {
+        name: written[name] for name in _INHERITED if not fields.get(name) and name in written
+    }
+    return Config(origin, {**fields, **inherited}, written)
+
+
+def end_tokens(folder: Path) -> tuple[int, ...]:
+    """The ids that end a text: those of generation_config.json, or else of config.json."""
+    config = read_config(folder)
+    sources = [(config.origin, config.outer), (config.origin, config.fields)]
+    if (path := folder / "generation_config.json").is_file():
+        sources.insert(0, (str(path), read_json(path)))
+    for origin, fields in sources:
+        if (value := fields.get("eos_token_id")) is not None:
+            ids = value if isinstance(value, list) else [value]
+            if not all(type(token) is int and token >= 0 for token in ids):
+                raise ValueError(f"{origin}: eos_token_id must be token ids, got {value!r}")
+            return tuple(ids)
+    return ()
+
+
+def _decoder_fields(config: Config) -> dict[str, Any]:
+    """The fields of the decoder within `config`, with its class's defaults where it has a class."""
+    fields = dict(config.fields)
+    model_type = fields.get("model_type", "")
+    if not isinstance(model_type, str):
+        raise config.error(f"model_type must be a string, got {model_type!r}")
+    if model_type == "mistral" and fields.get("layer_types"):
+        model_type = fields["model_type"] = "ministral"  # as transformers reads such a file
+    nested = config.find(*_NESTED)
+    decoder = config.section(nested) if nested else config
+    _check_sizes(decoder)
+    with quiet_transformers() as transformers:
+        if model_type not in transformers.CONFIG_MAPPING or nested in _NESTED[1:]:
+            return _decoder_fields(decoder) if nested else fields
+        config_class = transformers.CONFIG_MAPPING[model_type]
+        if nested and nested not in config_class.sub_configs:
+            return _decoder_fields(decoder)
+        held_back = _prepare(fields[nested] if nested else fields)
+        instance = _instantiate(config_class, fields, config)
+        if not instance.is_encoder_decoder:
+            instance = instance.get_text_config(decoder=True)
+        return {**_fields_of(instance), **held_back}
+
+
+def _check_sizes(config: Config) -> None:
+    """Name a bad size here, since a config class would divide by it or loop over it."""
+    for name in (*_SIZES, "num_key_value_heads", "head_dim"):
+        if config.find(name) and not isinstance(config.get(name), list):
+            config.integer(name)
+    layers = config.get("num_hidden_layers")
+    if is_positive(layers) and layers > _MAX_LAYERS:
+        raise config.error(f"num_hidden_layers is {layers}, above the limit of {_MAX_LAYERS}")
+
+
+def _prepare(fields: dict[str, Any]) -> dict[str, Any]:
+    """Restate, in place, what is valid but some class rejects. Returns the fields to put back."""
+    held_back = {}
+    if fields.get("head_dim") is None:
+        fields.pop("head_dim", None)
+    hidden, heads = fields.get("hidden_size"), fields.get("num_attention_heads")
+    if isinstance(heads, int):
+        if "num_key_value_heads" in fields and fields["num_key_value_heads"] is None:
+            fields["num_key_value_heads"] = heads
+        if isinstance(hidden, int) and "head_dim" in fields and hidden % heads:
+            held_back["hidden_size"], fields["hidden_size"] = hidden, hidden + -hidden % heads
+    if fields.get("model_type") == "mpt" and "attn_config" in fields:
+        held_back["attn_config"] = fields.pop("attn_config")  # its class knows no grouped queries
+    return held_back
+
+
+def _instantiate(config_class: Any, fields: dict[str, Any], config: Config) -> Any:
+    """Build the class, whose type checks tell 30 from 30.0 and null from absent. JSON does not."""
+    respelled = set()
+    while True:
+        try:
+            return config_class(**copy.deepcopy(fields))
+        except (
+            StrictDataclassError,
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
+            message = " ".join(str(error).split())
+            rejected = re.search(r"for field '(\w+)'", message)
+            if rejected is None or rejected[1] in respelled:
+                raise config.error(f"not a valid {config_class.__name__}: {message}") from error
+            respelled.add(rejected[1])
+            _respell(fields, rejected[1])
+
+
+def _respell(fields: dict[str, Any], name: str) -> None:
+    value = fields.get(name)
+    if value is None:
+        fields.pop(name, None)
+    elif type(value) is int:
+        fields[name] = float(value)
+    elif type(value) is float and value.is_integer():
+        fields[name] = int(value)
+    for section in fields.values():
+        if isinstance(section, dict):
+            _respell(section, name)
+
+
+def _fields_of(instance: Any) -> dict[str, Any]:
+    fields = instance.to_dict()
+    for alias, name in instance.attribute_map.items():
+        if name in fields:
+            fields[alias] = fields[name]
+    declared = {field.name for field in dataclasses.fields(instance)}
+    if not declared & {"sliding_window", "layer_types"}:
+        fields.pop("sliding_window", None)  # a leftover of a conversion, which the model ignores
+    return fields

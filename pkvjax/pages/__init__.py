@@ -1,0 +1,1 @@
+"""Pools of pages, batches, and writing, copying and swapping. There is no allocator here."""

@@ -1,0 +1,158 @@
+"""Copying whole pages within a pool."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from pkvjax._checks import int_array_in_place, is_concrete
+from pkvjax._sharding import Split, per_shard
+from pkvjax.pages.pool import KVPages, with_data
+
+Pools = TypeVar("Pools")
+
+
+def copy_blocks(pages: Pools, src: Int[Array, " pairs"], dst: Int[Array, " pairs"]) -> Pools:
+    """Returns `pages` with page `src[i]` copied onto page `dst[i]`, in every pool.
+
+    `pages` is a `KVPages` or any pytree of them. Every source is read before any destination is
+    written, so chains and exchanges are well defined. A pair with a negative id is padding. An id
+    past the pool or a repeated destination raises. If the ids are traced, a pair past the pool is
+    dropped, and the content of a repeated destination is unspecified.
+
+    The old pools stay valid. Inside a `jit` that donates them, the copy happens in place.
+    """
+    pools = pools_in("pages", pages)
+    num_pages = min(pool.num_pages for pool in pools)
+    src, dst = checked_pairs(src, dst, num_pages, num_pages)
+    if src.size == 0:
+        return pages
+    datas = [pool.data for pool in pools]
+    return with_datas(pages, _copy(datas, src, dst, split=split_of(datas)))
+
+
+@per_shard(whole=[1, 2], head_axis=2)
+@jax.jit
+def _copy(datas: list[Array], src: Array, dst: Array) -> list[Array]:
+    num_pages = min(len(data) for data in datas)
+    dst = valid_destinations(src, dst, num_pages, num_pages)
+    return [_copy_within(data, src, dst) for data in datas]
+
+
+@jax.custom_jvp
+def _copy_within(data: Array, src: Array, dst: Array) -> Array:
+    # Without the barriers XLA may fuse a neighbouring write into the copy, and then keeps a second
+    # pool to read from.
+    words = _widest(jax.lax.optimization_barrier(data))
+    words = put_pages(words, dst, take_pages(words, src))
+    return jax.lax.optimization_barrier(words.view(data.dtype))
+
+
+@_copy_within.defjvp
+def _copy_within_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    # Integer views have no derivative.
+    data, src, dst = primals
+    origins = put_pages(jnp.arange(len(data), dtype=src.dtype), dst, src)
+    return _copy_within(*primals), tangents[0][origins]
+
+
+def _widest(data: Array) -> Array:
+    """The pool as 32-bit words, which a GPU moves faster, where that view is known to be free."""
+    is_free = jax.default_backend() == "gpu" and jax.__version_info__ >= (0, 11, 2)
+    fits = data.shape[-1] * data.dtype.itemsize % 4 == 0
+    return data.view(jnp.uint32) if is_free and fits and data.dtype.itemsize < 4 else data
+
+
+def valid_destinations(src: Any, dst: Any, src_pages: int, dst_pages: int) -> Any:
+    """`dst` with -1 for every pair that is padding or outside its pools."""
+    xp = np if isinstance(src, np.ndarray) and isinstance(dst, np.ndarray) else jnp
+    return xp.where((src >= 0) & (src < src_pages) & (dst >= 0) & (dst < dst_pages), dst, -1)
+
+
+def take_pages(data: Array, ids: Int[Array, " pairs"]) -> Array:
+    """The pages `ids` of a pool. An id outside it gives some page that is inside."""
+    return exact_view(data).at[ids].get(mode="clip", wrap_negative_indices=False).view(data.dtype)
+
+
+def put_pages(data: Array, ids: Int[Array, " pairs"], pages: Array) -> Array:
+    """Stores `pages` at `ids`, skipping ids outside the pool."""
+    # Unless XLA is told that the ids are distinct, it stores every element with an atomic. The
+    # padding is made distinct too, to keep that promise.
+    ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
+    slots = exact_view(data).at[ids]
+    stored = slots.set(
+        exact_view(pages), mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
+    return stored.view(data.dtype)
+
+
+def exact_view(data: Array) -> Array:
+    """`data` in a dtype whose bits survive being moved."""
+    # Before JAX 0.11.2 the CPU moves bfloat16 by way of float32, which changes the bits of a NaN.
+    widens = jax.__version_info__ < (0, 11, 2) and jax.default_backend() == "cpu"
+    return data.view(jnp.uint16) if widens and data.dtype == jnp.bfloat16 else data
+
+
+def _is_pool(node: Any) -> bool:
+    return isinstance(node, KVPages)
+
+
+def pools_in(name: str, tree: Any) -> list[KVPages]:
+    """Every `KVPages` in a pytree."""
+    pools = list(filter(_is_pool, jax.tree.leaves(tree, is_leaf=_is_pool)))
+    if not pools:
+        raise TypeError(
+            f"{name} must be a KVPages or a pytree of them, got {type(tree).__name__}. "
+            "Wrap an array with KVPages(data)."
+        )
+    return pools
+
+
+def split_of(datas: list[Array]) -> Split | None:
+    """How pools that are handled in one call are divided over devices."""
+    splits = [split for data in datas if (split := Split.of_pool(data))]
+    if len(splits) < len(datas):
+        return None
+    if len({tuple(axis for axis in s.over if s.mesh.shape[axis] > 1) for s in splits}) > 1:
+        raise ValueError(
+            "The pools are not all sharded alike. Give them one sharding, or a call each."
+        )
+    return splits[0]
+
+
+def with_datas(tree: Pools, datas: list[Array]) -> Pools:
+    """`tree` with new data in each pool, in the order of `pools_in`."""
+    remaining = iter(datas)
+    return jax.tree.map(
+        lambda node: with_data(node, next(remaining)) if _is_pool(node) else node,
+        tree,
+        is_leaf=_is_pool,
+    )
+
+
+def checked_pairs(src: Any, dst: Any, src_pages: int, dst_pages: int) -> tuple[Array, Array]:
+    """`src` and `dst` as int32 arrays. Whichever is concrete has its ids checked."""
+    src, dst = int_array_in_place("src", src, "pairs"), int_array_in_place("dst", dst, "pairs")
+    if src.size != dst.size:
+        raise ValueError(f"src has {src.size} ids and dst has {dst.size}. Give them in pairs.")
+    known = {
+        name: np.asarray(ids) for name, ids in (("src", src), ("dst", dst)) if is_concrete(ids)
+    }
+    for name, num_pages in (("src", src_pages), ("dst", dst_pages)):
+        if name in known and (ids := known[name]).max(initial=0) >= num_pages:
+            raise ValueError(
+                f"{name}[{ids.argmax()}] is page {ids.max()}, but the pool has {num_pages} pages. "
+                "Use -1 for padding."
+            )
+    if len(known) == 2:
+        real = (known["src"] >= 0) & (known["dst"] >= 0)
+        ids, counts = np.unique(known["dst"][real], return_counts=True)
+        if counts.max(initial=0) > 1:
+            raise ValueError(
+                f"dst repeats page {ids[counts.argmax()]}. A page can receive only one copy."
+            )
+    return src, dst

@@ -1,0 +1,144 @@
+"""Writing new keys and values into their pages."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pkvjax._checks import check_instance, float_array, int_array, is_concrete
+from pkvjax._sharding import Split, per_shard, varying_alike
+from pkvjax.pages.batch import Batch, check_pages_exist, locate_tokens
+from pkvjax.pages.pool import FP8, KVPages, check_head_dim, with_data
+
+# For these dtypes XLA's CPU back end converts the whole pool, scatters, and converts it back.
+_WIDENED_BY_CPU_SCATTER = (FP8,) if jax.__version_info__ >= (0, 11, 2) else (FP8, jnp.bfloat16)
+
+
+def write_kv(
+    pages: KVPages,
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads head_dim"],
+    where: Batch | Int[Array, " tokens"],
+) -> KVPages:
+    """Returns `pages` with new keys and values written, cast to the pool's dtype.
+
+    `where` is a `Batch`, or each token's slot, `page * page_size + offset`. Padding tokens and
+    negative slots are skipped. A write outside the pool raises, or is dropped if it is traced.
+    No two tokens should share a slot. An fp8 pool divides by its scales and saturates.
+
+    The old pool stays valid. Inside a `jit` that donates it, the write happens in place.
+    """
+    check_instance("pages", pages, KVPages, "Wrap an array with KVPages(data).")
+    k, v = _checked("k", k, pages), _checked("v", v, pages)
+    if isinstance(where, Batch):
+        check_pages_exist(where, pages, window=1)
+        num_tokens = where.num_tokens
+    else:
+        where = _checked_slots(where, pages)
+        num_tokens = where.size
+    if not len(k) == len(v) == num_tokens:
+        raise ValueError(
+            f"k has {len(k)} tokens and v has {len(v)}, but `where` describes {num_tokens}. "
+            "For a padded token axis, give the batch num_tokens or pad the slots with -1."
+        )
+    if num_tokens == 0 or (isinstance(where, Batch) and where.block_tables.size == 0):
+        return pages
+    return with_data(pages, _write(pages, k, v, where, split=Split.of_pool(pages.data)))
+
+
+def _checked(name: str, value: Any, pages: KVPages) -> Float[Array, "tokens kv_heads head_dim"]:
+    array = float_array(name, value, "tokens", "kv_heads", "head_dim")
+    _, num_kv_heads, head_dim = array.shape
+    check_head_dim(name, head_dim, pages)
+    if num_kv_heads != pages.num_kv_heads:
+        raise ValueError(
+            f"{name} has {num_kv_heads} KV heads, but the pool has num_kv_heads "
+            f"{pages.num_kv_heads}. Create the pool with the model's KV heads, unrepeated."
+        )
+    return array
+
+
+def _checked_slots(where: Any, pages: KVPages) -> Int[Array, " tokens"]:
+    slots = int_array("where", where, "tokens")
+    capacity = pages.num_pages * pages.page_size
+    if is_concrete(slots) and (values := np.asarray(slots)).max(initial=0) >= capacity:
+        raise ValueError(
+            f"where[{values.argmax()}] is slot {values.max()}, but the pool has {capacity} slots "
+            f"({pages.num_pages} pages of {pages.page_size}). Use -1 for padding."
+        )
+    return slots
+
+
+@per_shard(whole=[3], head_axis=2)
+@jax.jit
+def _write(pages: KVPages, k: Array, v: Array, where: Batch | Array) -> Array:
+    page, offset = _destinations(where, pages.page_size)
+    new = jnp.stack([_stored(k, pages.k_scale, pages), _stored(v, pages.v_scale, pages)], axis=1)
+    widens = jax.default_backend() == "cpu" and pages.dtype in _WIDENED_BY_CPU_SCATTER
+    operands = varying_alike((pages.data, page, offset, new))
+    return (_store_bits if widens else _scatter)(*operands)
+
+
+def _scatter(data: Array, page: Array, offset: Array, new: Array) -> Array:
+    # Indexing a leading run of axes, with zeros for the two that are written whole, is the form
+    # that XLA scatters without transposing the pool. Unlike `.at[]`, it never wraps a negative id.
+    zero = jnp.zeros_like(page)
+    return jax.lax.scatter(
+        data,
+        jnp.stack([page, zero, zero, offset], axis=1),
+        new,
+        jax.lax.ScatterDimensionNumbers(
+            update_window_dims=(1, 2, 3),
+            inserted_window_dims=(0, 3),
+            scatter_dims_to_operand_dims=(0, 1, 2, 3),
+        ),
+        unique_indices=True,
+        mode="drop",
+    )
+
+
+@jax.custom_jvp
+def _store_bits(data: Array, page: Array, offset: Array, new: Array) -> Array:
+    """Does what `_scatter` does a token at a time, on integers so that nothing is widened."""
+    bitcast = jax.lax.bitcast_convert_type
+    integer = jnp.dtype(f"uint{8 * data.dtype.itemsize}")
+    in_pool = (page >= 0) & (page < len(data))
+    (tokens,) = jnp.nonzero(in_pool, size=len(page))
+
+    def store(i: Array, data: Array) -> Array:
+        token, zero = tokens[i], jnp.int32(0)
+        bits = jax.lax.dynamic_update_slice(
+            bitcast(data, integer),
+            bitcast(new[token], integer)[None, :, :, None],
+            (page[token], zero, zero, offset[token], zero),
+        )
+        return bitcast(bits, data.dtype)
+
+    return jax.lax.fori_loop(0, in_pool.sum(), store, data)
+
+
+@_store_bits.defjvp
+def _store_bits_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    _, page, offset, _ = primals
+    return _store_bits(*primals), _scatter(tangents[0], page, offset, tangents[3])
+
+
+def _destinations(where: Batch | Array, page_size: int) -> tuple[Array, Array]:
+    """Each token's page, negative if it has none, and its offset in the page."""
+    if not isinstance(where, Batch):
+        return where // page_size, where % page_size
+    row, position = locate_tokens(where)
+    page = where.block_tables.at[row, position // page_size].get(
+        mode="fill", fill_value=-1, wrap_negative_indices=False
+    )
+    return page, position % page_size
+
+
+def _stored(values: Array, scale: Array | None, pages: KVPages) -> Array:
+    if scale is not None:
+        # e4m3 has no infinity, so a plain cast turns large values into NaN.
+        limit = float(jnp.finfo(pages.dtype).max)
+        values = jnp.clip(values.astype(jnp.float32) / scale[None, :, None], -limit, limit)
+    return values.astype(pages.dtype)

@@ -1,0 +1,220 @@
+"""The kernels for a few tokens times a large matrix, alone and inside models."""
+
+import functools
+import itertools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.common import target
+from pallas_kernels.matmul import tuning
+from pkvjax import CausalLM
+from pkvjax.models.families import ACTIVATIONS, Norm
+from pkvjax.models.matmul import Operands, project, project_fused
+from tests.kernels.backends import H100, pretend
+from tests.models import tiny
+from tests.models.driving import teacher_forced
+
+BF16 = jnp.bfloat16
+# tokens, inputs, outputs, a residual, options
+CALLS = {
+    "plain": (2, 2048, 1024, False, {}),
+    "norm": (64, 2048, 3072, False, {"norm": Norm(1e-5)}),
+    "residual": (40, 2304, 1152, True, {}),
+    "gated": (17, 1152, 6912, False, {"norm": Norm(1e-6, 1.0), "activation": "gelu_new"}),
+    "gated-in-parts": (33, 4096, 512, True, {"norm": Norm(1e-5), "activation": "silu"}),
+    "exact-gelu": (8, 1024, 2048, False, {"activation": "gelu"}),
+    "one-step": (2, 128, 8192, False, {"activation": "relu"}),
+    "one-token": (1, 2816, 1032, True, {}),
+    "one-token-norm": (1, 768, 2808, True, {"norm": Norm(1e-5)}),
+    "one-token-gated": (1, 1280, 1024, False, {"norm": Norm(1e-6, 1.0), "activation": "silu"}),
+    "odd-steps": (9, 576, 4800, False, {"norm": Norm(1e-5)}),
+}
+pytestmark = pytest.mark.skipif(
+    jax.__version_info__ < target.OLDEST_JAX, reason="this JAX is too old for the kernels"
+)
+
+
+@pytest.fixture
+def hopper():
+    if not target.current_target().has_wgmma:
+        pytest.skip("needs a Hopper GPU")
+
+
+def make(call):
+    """Random operands, and `project_fused` with the call's options."""
+    tokens, inputs, outputs, residual, options = CALLS[call]
+    activation = ACTIVATIONS.get(options.get("activation"))
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, scale=1.0):
+        return (scale * rng.standard_normal(shape, np.float32)).astype(BF16)
+
+    operands = Operands(
+        normal(tokens, inputs, scale=rng.uniform(0.2, 3, (tokens, 1))),
+        normal(outputs * (2 if activation else 1), inputs, scale=inputs**-0.5),
+        normal(inputs) if "norm" in options else None,
+        normal(tokens, outputs) if residual else None,
+    )
+    return operands, functools.partial(project_fused, **options | {"activation": activation})
+
+
+def config_of(family):
+    """Large enough for the kernels."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 2048, "head_dim": 128}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    return tiny.references()[family]["config"] | sizes | heads
+
+
+def exact(operands, norm=None, activation=None):
+    x, matrix, gain, residual = jax.tree.map(lambda a: np.asarray(a, np.float64), operands)
+    if norm:
+        x = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + norm.eps) * (gain + norm.offset)
+    y = x @ matrix.T
+    if activation:
+        y = np.asarray(activation(y[:, ::2].astype(np.float32))) * y[:, 1::2]
+    return y if residual is None else y + residual
+
+
+def check(ours, plain, want):
+    """The yardstick is the error of XLA in the same precision."""
+    assert ours.dtype == plain.dtype
+    error, allowed = (np.abs(np.asarray(y, np.float64) - want) for y in (ours, plain))
+    assert error.mean() <= 2 * allowed.mean() + 1e-5
+    assert error.max() <= 2 * allowed.max() + 1e-5
+
+
+def kernels_in(function, *args):
+    """The kernels that an H100 would be given."""
+    jax.clear_caches()
+    try:
+        with pretend(H100), mock.patch.object(jax, "default_backend", lambda: "gpu"):
+            lowered = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+    finally:
+        jax.clear_caches()
+    return lowered.as_text().count("custom_call @mosaic_gpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", CALLS)
+def test_against_float64(call, hopper):
+    operands, product = make(call)
+    assert "mosaic_gpu" in project_fused.lower(operands, **product.keywords).as_text()
+    ours = product(operands)
+    check(ours, project(operands, **product.keywords), exact(operands, **product.keywords))
+    on_gpu = jax.device_put(operands)
+    assert all((product(on_gpu) == ours).all() for _ in range(100))
+
+
+@pytest.mark.gpu
+def test_nan_stays_with_its_token(hopper):
+    operands, product = make("gated-in-parts")
+    clean = np.asarray(product(operands))
+    operands.x[3, 100] = np.nan
+    spoilt = np.asarray(product(operands))
+    assert np.isnan(spoilt[3]).all()
+    assert (np.delete(spoilt, 3, axis=0) == np.delete(clean, 3, axis=0)).all()
+
+
+@pytest.mark.gpu
+def test_grad_vmap_and_the_cpu_take_xla(hopper):
+    operands, product = make("norm")
+    plain = jax.jit(functools.partial(project, **product.keywords))
+
+    def results(product):
+        def of_x(x):
+            return product(operands._replace(x=x))
+
+        on_cpu = product(jax.device_put(operands, jax.devices("cpu")[0]))
+        gradient = jax.grad(lambda x: of_x(x).astype(jnp.float32).sum())(operands.x)
+        return jax.device_get((on_cpu, gradient, jax.vmap(of_x)(operands.x.reshape(2, 32, -1))))
+
+    jax.tree.map(np.testing.assert_array_equal, results(product), results(plain))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "gemma2"])
+def test_models_decode_through_them(family, hopper):
+    config = config_of(family)
+    rows = np.random.default_rng(0).integers(2048, size=(2, 12)).tolist()
+    ours, plain = (
+        CausalLM.from_config(config, dtype=BF16, implementation=name) for name in (None, "xla")
+    )
+    wide = jax.tree.map(lambda weight: weight.astype(jnp.float32), plain)
+    check(*(teacher_forced(model, rows, (9, 9), 18) for model in (ours, plain, wide)))
+
+
+def test_lowers_for_hopper():
+    for call in ("norm", "residual", "gated-in-parts"):
+        *shape, _, options = CALLS[call]
+        assert tuning.choose_dense(*shape, 1 + ("activation" in options), H100).parts == 2
+
+    def everything(operands):
+        return [make(call)[1](operands[call]) for call in CALLS]
+
+    assert kernels_in(everything, {call: make(call)[0] for call in CALLS}) == len(CALLS)
+
+
+def test_what_is_left_to_xla():
+    def shaped(tokens=4, inputs=2048, outputs=2048, dtype=BF16, sharding=None):
+        matrix = jax.ShapeDtypeStruct((outputs, inputs), dtype, sharding=sharding)
+        return Operands(jax.ShapeDtypeStruct((tokens, inputs), dtype), matrix)
+
+    def products(calls):
+        return [project_fused(operands) for operands in calls]
+
+    odd = [
+        shaped(tokens=0),
+        shaped(tokens=1, inputs=2112),
+        shaped(tokens=65),
+        shaped(inputs=2080),
+        shaped(outputs=2049),
+    ]
+    assert kernels_in(products, [*odd, shaped(outputs=512), shaped(dtype=jnp.float16)]) == 0
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "model")
+    divided = shaped(sharding=jax.NamedSharding(mesh, jax.P("model")))
+    assert kernels_in(products, [divided]) == 0
+    own_shard = jax.shard_map(
+        products,
+        mesh=mesh,
+        in_specs=([Operands(jax.P(), jax.P("model"))],),
+        out_specs=jax.P("model"),
+    )
+    assert kernels_in(own_shard, [shaped(outputs=8 * 2048)]) == 1
+
+
+def test_shapes_that_disagree_raise():
+    operands, product = make("one-token-gated")
+    for wrong in ({"matrix": np.tile(operands.matrix, 2)}, {"gain": operands.gain[:256]}):
+        with pytest.raises((TypeError, ValueError), match=r"[Ii]ncompatible"):
+            kernels_in(product, operands._replace(**wrong))
+
+
+def test_a_model_lowers_for_a_mesh_and_has_gradients():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model")
+    config = config_of("llama3") | {
+        "hidden_size": 2048,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 1,
+    }
+    model = CausalLM.from_config(config, dtype=BF16, mesh=mesh)
+
+    def loss(model):
+        return model.score([[1, 2, 3]], [3]).sum()
+
+    # Four products, attention and its merge; a gradient has the last two, at most twice.
+    assert kernels_in(loss, model) == 6
+    assert kernels_in(jax.grad(loss), model) in (2, 4)
+
+
+def test_tiles_fit_shared_memory():
+    shapes = itertools.product((2, 64), (64, 576, 1152, 4096), range(64, 14000, 64), (1, 2))
+    for shape in shapes:
+        if tiling := tuning.choose_dense(*shape, H100):
+            rows, bytes_a_row = shape[3] * tiling.columns, 2 * tiling.stages * tiling.depth
+            assert (rows + target.MMA_ROWS + 1) * bytes_a_row + 2048 <= H100.shared_bytes
+            # The parts are added up where the matrix was: four floats a thread for each's squares.
+            assert 4 * (target.MMA_ROWS * rows + 4 * 128 * tiling.parts) <= rows * bytes_a_row
