@@ -2,7 +2,7 @@
 
 from pallas_kernels.attention.launch import paged_attention
 from pallas_kernels.common.target import why_unsupported
-from pallas_kernels.matmul.fusion import Folded
-from pallas_kernels.matmul.launch import dense_product
+from pallas_kernels.matmul.fusion import Fusion
+from pallas_kernels.matmul.launch import choose_matmul
 
-__all__ = ["Folded", "dense_product", "paged_attention", "why_unsupported"]
+__all__ = ["Fusion", "choose_matmul", "paged_attention", "why_unsupported"]

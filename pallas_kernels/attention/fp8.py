@@ -11,7 +11,7 @@ from pallas_kernels.common.layouts import contiguous
 from pallas_kernels.common.types import Ref
 
 
-def widen_tile(source: Ref, target: Ref) -> None:
+def dequantize_tile(source: Ref, target: Ref) -> None:
     keys, dim = source.shape
     layout = contiguous(dim)
     rows = 64 if dim <= 128 else 32  # at a time, to bound the registers
@@ -23,7 +23,7 @@ def widen_tile(source: Ref, target: Ref) -> None:
         target[pl.ds(start, rows)] = values
 
 
-def widen_bits(values: Float[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:
+def dequantize_bits(values: Float[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:
     """The same conversion by integer arithmetic, for Ampere, which has no instruction for it."""
     bits = lax.bitcast_convert_type(values, jnp.int8).astype(jnp.int32)
     magnitude = bits & 0x7F

@@ -30,11 +30,11 @@ from pallas_kernels.attention import pipeline, tiles
 from pallas_kernels.attention.items import Item, piece_size
 from pallas_kernels.attention.pipeline import K, Ring, V
 from pallas_kernels.attention.problem import Inputs, Outputs, Problem
-from pallas_kernels.attention.softmax import Running, Softmax
+from pallas_kernels.attention.softmax import Softmax, SoftmaxState
 from pallas_kernels.attention.tuning import Tiling
 from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints, rem
-from pallas_kernels.common.layouts import PRODUCT, filled, swizzled
+from pallas_kernels.common.layouts import ACCUMULATOR, filled, swizzled
 from pallas_kernels.common.target import MMA_ROWS
 from pallas_kernels.common.types import Ref
 
@@ -52,7 +52,7 @@ class _Shared(NamedTuple):
     q: Ref  # each consumer's queries, and at the end of an item its output
     ring: Ring
     fp8_ring: Ring | None
-    scrubbed: Ref  # the first consumer has zeroed the ragged edge of a block of V
+    zeroed: Ref  # the first consumer has zeroed the ragged edge of a block of V
     tickets: Ref  # places in the queue that the fetcher has drawn
     announced: Ref
 
@@ -62,7 +62,7 @@ class _Cursor(NamedTuple):
 
     item: Item
     items_done: Ints
-    blocks_done: Ints
+    steps_done: Ints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,16 +89,16 @@ class _Kernel:
             plgpu.barrier_wait(self.shared.announced.at[box])
             line = self.tiling.workers + self.shared.tickets[box]
             line = jnp.minimum(line, self.inputs.schedule.items.shape[0] - 1)
-        blocks_done = cursor.blocks_done + cursor.item.steps(self.tiling)
+        steps_done = cursor.steps_done + cursor.item.steps(self.tiling)
         return _Cursor(
-            Item.read(self.inputs.schedule.items, line), cursor.items_done + 1, blocks_done
+            Item.read(self.inputs.schedule.items, line), cursor.items_done + 1, steps_done
         )
 
     @staticmethod
     def each_item(work: Callable[[_Cursor], _Cursor], cursor: _Cursor) -> _Cursor:
         return lax.while_loop(lambda cursor: cursor.item.queries > 0, work, cursor)
 
-    def fetcher(self) -> None:
+    def producer(self) -> None:
         ring = self.shared.fp8_ring or self.shared.ring
 
         def work(cursor: _Cursor) -> _Cursor:
@@ -107,28 +107,28 @@ class _Kernel:
             )
             if self.counter is None:
                 following = self.advance(cursor)  # early, to hide the latency of reading it
-                fetch(cursor.blocks_done)
+                fetch(cursor.steps_done)
                 return following
-            fetch(cursor.blocks_done)
+            fetch(cursor.steps_done)
             return self.advance(cursor, draw=True)  # late, so that work goes to who is free
 
-        written = self.each_item(work, self.start()).blocks_done
+        written = self.each_item(work, self.start()).steps_done
         plgpu.warp_map(lambda warp: ring.drain(lax.div(warp, jnp.int32(2)), written))
 
-    def widener(self, narrow: Ring, halves: tuple[Ints | int, ...]) -> None:
-        wide = self.shared.ring
+    def dequantizer(self, fp8_ring: Ring, halves: tuple[Ints | int, ...]) -> None:
+        ring = self.shared.ring
 
         def work(cursor: _Cursor) -> _Cursor:
-            @pl.loop(cursor.blocks_done, cursor.blocks_done + cursor.item.steps(self.tiling))
+            @pl.loop(cursor.steps_done, cursor.steps_done + cursor.item.steps(self.tiling))
             def _(n: Ints) -> None:
                 for half in halves:
-                    pipeline.widen(narrow, wide, half, n)
+                    pipeline.dequantize(fp8_ring, ring, half, n)
 
             return self.advance(cursor)
 
-        written = self.each_item(work, self.start()).blocks_done
+        written = self.each_item(work, self.start()).steps_done
         for half in halves:
-            wide.drain(half, written)
+            ring.drain(half, written)
 
     def consumer(self, me: Ints) -> None:
         cursor = self.start()
@@ -144,10 +144,10 @@ class _Kernel:
 
     def values(self, me: Ints, cursor: _Cursor, step: Ints, *, last: bool) -> Ref:
         """A block of V, with zeros for what the row cannot see: 0 x NaN would be NaN."""
-        item, ring, n = cursor.item, self.shared.ring, cursor.blocks_done + step
-        block = ring.block(V, n)
+        item, ring, n = cursor.item, self.shared.ring, cursor.steps_done + step
+        values = ring.buffer(V, n)
         if not last and self.problem.window is None:
-            return block
+            return values
         piece, keys = piece_size(self.problem, self.tiling), self.tiling.keys
         first_key = item.origin + step * keys
         left = jnp.maximum(item.key_start - first_key, 0)
@@ -156,21 +156,21 @@ class _Kernel:
 
         @pl.when(left + right > 0)
         def _() -> None:
-            scrubbed = self.shared.scrubbed.at[rem(n, ring.stages)]
+            zeroed = self.shared.zeroed.at[rem(n, ring.stages)]
 
             @pl.when(me == 0)
             def _() -> None:
                 @pl.loop(0, left + right)
                 def _(i: Ints) -> None:
                     row = jnp.where(i < left, i, end + i - left)
-                    ptx.zero_row(block, row, swizzled(self.problem.head_dim))
+                    ptx.zero_row(values, row, swizzled(self.problem.head_dim))
 
                 plgpu.commit_smem()
-                plgpu.barrier_arrive(scrubbed)
+                plgpu.barrier_arrive(zeroed)
 
-            plgpu.barrier_wait(scrubbed)
+            plgpu.barrier_wait(zeroed)
 
-        return block
+        return values
 
     def attend(self, me: Ints, cursor: _Cursor) -> _Cursor:
         problem, tiling, ring = self.problem, self.tiling, self.shared.ring
@@ -179,52 +179,52 @@ class _Kernel:
         scores_type = plgpu.ACC((MMA_ROWS, tiling.keys), jnp.float32)
         softmax = Softmax(problem, self.inputs, item, me * MMA_ROWS, MMA_ROWS)
 
-        def first_block(scores: Ref) -> Array:
+        def first_step(scores: Ref) -> Array:
             plgpu.wgmma(scores, q, ring.wait(K, n).T)
             return scores[...]
 
-        def next_block(step: Ints, carry: tuple[Running, Array, Array]) -> Any:
-            running, weights, weighted = carry
+        def next_step(step: Ints, carry: tuple[SoftmaxState, Array, Array]) -> Any:
+            state, weights, weighted = carry
             keys = ring.wait(K, n + step)
             values = self.values(me, cursor, step - 1, last=False)
 
-            def products(scores: Ref, total: Ref) -> Any:
+            def matmuls(scores: Ref, total: Ref) -> Any:
                 total[...] = weighted
                 plgpu.wgmma(scores, q, keys.T)
                 plgpu.wgmma(total, weights, values)
-                block = plgpu.wgmma_accumulator_load(scores, wait_n=1)
+                qk = plgpu.wgmma_accumulator_load(scores, wait_n=1)
                 ring.release(K, n + step)
-                guess = softmax.guess(
-                    running, softmax.scores(block, item.origin + step * tiling.keys)
+                lazy = softmax.weigh_lazily(
+                    state, softmax.scores(qk, item.origin + step * tiling.keys)
                 )
                 # This wait also ends a basic block. Without that the assembler moves the wait
                 # for the weighted sum ahead of the softmax, and the overlap is lost.
                 ring.wait(V, n + step)
-                return guess, total[...]
+                return lazy, total[...]
 
-            guess, weighted = pl.run_scoped(
-                products, scores_type, plgpu.ACC((MMA_ROWS, problem.head_dim), jnp.float32)
+            lazy, weighted = pl.run_scoped(
+                matmuls, scores_type, plgpu.ACC((MMA_ROWS, problem.head_dim), jnp.float32)
             )
             ring.release(V, n + step - 1)
-            return softmax.settle(running, guess, weighted)
+            return softmax.rescale_if_needed(state, lazy, weighted)
 
-        def skip_block(step: Ints) -> None:
+        def skip_step(step: Ints) -> None:
             ring.wait(K, n + step)
             ring.release(K, n + step)
             self.values(me, cursor, step - 1, last=False)
             ring.release(V, n + step - 1)
             ring.wait(V, n + step)
 
-        block = pl.run_scoped(first_block, scores_type)
+        qk = pl.run_scoped(first_step, scores_type)
         ring.release(K, n)
-        running, weights, _ = softmax.weigh(softmax.start(), softmax.scores(block, item.origin))
+        state, weights, _ = softmax.weigh(softmax.start(), softmax.scores(qk, item.origin))
         ring.wait(V, n)
-        carry = (running, weights, filled((MMA_ROWS, problem.head_dim), 0.0, PRODUCT))
+        carry = (state, weights, filled((MMA_ROWS, problem.head_dim), 0.0, ACCUMULATOR))
         # A consumer without queries, as beside a decode row, leaves the tensor cores to the rest.
         busy_until = jnp.where(me * MMA_ROWS < item.queries, steps, 1)
-        running, weights, weighted = lax.fori_loop(1, busy_until, next_block, carry)
+        state, weights, weighted = lax.fori_loop(1, busy_until, next_step, carry)
         if tiling.consumers > 1:
-            pl.loop(busy_until, steps)(skip_block)
+            pl.loop(busy_until, steps)(skip_step)
 
         following = self.advance(cursor)
         next_queries = self.load_queries(me, following.item)  # they arrive during the last product
@@ -235,7 +235,7 @@ class _Kernel:
         ring.release(V, n + steps - 1)
         tiles.store_result(
             problem, tiling, self.inputs, self.outputs, item, me * MMA_ROWS,
-            weighted, running, q, lambda: self.place_queries(me, next_queries),
+            weighted, state, q, lambda: self.place_queries(me, next_queries),
         )  # fmt: skip
         return following
 
@@ -249,7 +249,7 @@ def _ring(shape: tuple[int, ...], dtype: Any, writers: int, readers: int, **opti
 
 
 def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) -> Outputs:
-    consumers, wideners, dim = tiling.consumers, tiling.wideners, problem.head_dim
+    consumers, dequantizers, dim = tiling.consumers, tiling.dequantizers, problem.head_dim
     copies = tiling.keys // piece_size(problem, tiling)
     # The fetcher is never more items ahead than there are stages to fill.
     boxes = tiling.stages + tiling.fp8_stages + 2
@@ -266,13 +266,13 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         fp8_ring=_ring((2 * tiling.fp8_stages, tiling.keys, dim), inputs.pool.dtype, copies, 1)
         if problem.fp8
         else None,
-        scrubbed=plgpu.Barrier(num_barriers=tiling.stages),
+        zeroed=plgpu.Barrier(num_barriers=tiling.stages),
         tickets=plgpu.SMEM((boxes,), jnp.int32),
         announced=plgpu.Barrier(num_barriers=boxes),
     )
-    fixed = tiling.one_tile or len(inputs.schedule.items) <= tiling.workers + 1
+    fixed = tiling.one_query_tile or len(inputs.schedule.items) <= tiling.workers + 1
     counter = None if fixed else jax.new_ref(jnp.zeros(1, jnp.int32))
-    registers = _REGISTERS.get((consumers, wideners))
+    registers = _REGISTERS.get((consumers, dequantizers))
 
     def paged_attention(inputs: Inputs, *rest: Any) -> None:
         outputs, shared = Outputs(*rest[:-1]), rest[-1]
@@ -289,11 +289,11 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
             work()
 
         pl.when(me < consumers)(lambda: role(0, lambda: kernel.consumer(me)))
-        pl.when(me == consumers + wideners)(lambda: role(2, kernel.fetcher))
+        pl.when(me == consumers + dequantizers)(lambda: role(2, kernel.producer))
         if shared.fp8_ring is not None:
-            halves = (me - consumers,) if wideners == 2 else (K, V)
-            pl.when((me >= consumers) & (me < consumers + wideners))(
-                lambda: role(1, lambda: kernel.widener(shared.fp8_ring, halves))
+            halves = (me - consumers,) if dequantizers == 2 else (K, V)
+            pl.when((me >= consumers) & (me < consumers + dequantizers))(
+                lambda: role(1, lambda: kernel.dequantizer(shared.fp8_ring, halves))
             )
 
     results = plgpu.kernel(
@@ -302,7 +302,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         scratch_types=[scratch],
         grid=(tiling.workers,),
         grid_names=("worker",),
-        num_threads=consumers + wideners + 1,
+        num_threads=consumers + dequantizers + 1,
         thread_name="warpgroup",
         compiler_params=ptx.COMPILER_PARAMS,
     )(inputs)

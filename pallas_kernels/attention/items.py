@@ -33,7 +33,7 @@ class Item(NamedTuple):
     origin: Ints  # the key at which the first block starts
     key_start: Ints  # memory outside key_start..key_stop may hold anything
     key_stop: Ints
-    part: Ints  # 0 for the item that holds the tile's first keys
+    split: Ints  # 0 for the item that holds the tile's first keys
     slot: Ints  # where the partial result goes, or -1 if the tile is not split
     successor: Ints  # the worker's next line, in a fixed schedule
 

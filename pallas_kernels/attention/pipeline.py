@@ -23,13 +23,13 @@ class Ring(NamedTuple):
     Both sides count the blocks that they have handled; block `n` lies in stage `n % stages`.
     """
 
-    blocks: Ref  # [2 * stages, keys, head_dim]
+    buffers: Ref  # [2 * stages, keys, head_dim]
     full: Ref  # the writer arrives, readers wait
-    free: Ref  # readers arrive, the writer waits
+    empty: Ref  # readers arrive, the writer waits
 
     @property
     def stages(self) -> int:
-        return self.blocks.shape[0] // 2
+        return self.buffers.shape[0] // 2
 
     def stage(self, half: Ints | int, n: Ints) -> Ints:
         return half * self.stages + rem(n, self.stages)
@@ -37,19 +37,19 @@ class Ring(NamedTuple):
     def claim(self, half: Ints | int, n: Ints) -> Ints:
         """Waits until block `n` may be written."""
         stage = self.stage(half, n)
-        pl.when(n >= self.stages)(lambda: plgpu.barrier_wait(self.free.at[stage]))
+        pl.when(n >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))
         return stage
 
-    def block(self, half: Ints | int, n: Ints) -> Ref:
-        return self.blocks.at[self.stage(half, n)]
+    def buffer(self, half: Ints | int, n: Ints) -> Ref:
+        return self.buffers.at[self.stage(half, n)]
 
     def wait(self, half: Ints | int, n: Ints) -> Ref:
         """Waits until block `n` is there."""
         plgpu.barrier_wait(self.full.at[self.stage(half, n)])
-        return self.block(half, n)
+        return self.buffer(half, n)
 
     def release(self, half: Ints | int, n: Ints) -> None:
-        plgpu.barrier_arrive(self.free.at[self.stage(half, n)])
+        plgpu.barrier_arrive(self.empty.at[self.stage(half, n)])
 
     def drain(self, half: Ints | int, written: Ints) -> None:
         """Waits for the last releases: every phase of a barrier must be observed."""
@@ -90,16 +90,16 @@ def fetch(
             for i, (slab, within) in enumerate(sources):
                 plgpu.copy_gmem_to_smem(
                     inputs.pool.at[slab, pl.ds(within, piece)],
-                    ring.blocks.at[stage, pl.ds(offset + i * piece, piece)],
+                    ring.buffers.at[stage, pl.ds(offset + i * piece, piece)],
                     ring.full.at[stage],
                 )
 
 
-def widen(narrow: Ring, wide: Ring, half: Ints | int, n: Ints) -> None:
+def dequantize(fp8_ring: Ring, ring: Ring, half: Ints | int, n: Ints) -> None:
     """Moves block `n` from the fp8 ring to the 16-bit one."""
-    source = narrow.wait(half, n)
-    stage = wide.claim(half, n)
-    fp8.widen_tile(source, wide.blocks.at[stage])
+    source = fp8_ring.wait(half, n)
+    stage = ring.claim(half, n)
+    fp8.dequantize_tile(source, ring.buffers.at[stage])
     plgpu.commit_smem()
-    narrow.release(half, n)
-    plgpu.barrier_arrive(wide.full.at[stage])
+    fp8_ring.release(half, n)
+    plgpu.barrier_arrive(ring.full.at[stage])

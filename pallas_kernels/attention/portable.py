@@ -17,11 +17,11 @@ from jaxtyping import Array
 from pallas_kernels.attention import fp8, tiles
 from pallas_kernels.attention.items import Item
 from pallas_kernels.attention.problem import Inputs, Outputs, Problem
-from pallas_kernels.attention.softmax import Running, Softmax
+from pallas_kernels.attention.softmax import Softmax, SoftmaxState
 from pallas_kernels.attention.tuning import Tiling
 from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints, div, rem
-from pallas_kernels.common.layouts import PRODUCT, filled, row_numbers, swizzled
+from pallas_kernels.common.layouts import ACCUMULATOR, filled, row_numbers, swizzled
 from pallas_kernels.common.types import Ref
 
 
@@ -52,8 +52,8 @@ class _Kernel:
         values = jnp.where(keys < 0, -1, keys + problem.kv_heads * problem.page_size)
         for address, ring in ((keys, self.k), (values, self.v)):
             if problem.fp8:
-                narrow = ptx.gather(self.inputs.pool, address, layout)
-                ring[stage] = fp8.widen_bits(narrow, problem.dtype)
+                quantized = ptx.gather(self.inputs.pool, address, layout)
+                ring[stage] = fp8.dequantize_bits(quantized, problem.dtype)
             else:
                 transforms = swizzled(problem.head_dim)
                 ptx.start_gather(self.inputs.pool, address, ring.at[stage], layout, transforms)
@@ -68,35 +68,37 @@ class _Kernel:
             self.fetch(self.locate(item, step), step)
         self.q[...] = tiles.load_queries(problem, self.inputs, item, 0, tiling.queries)
 
-        def block(step: Ints, carry: tuple[Array, Running, Ints]) -> Any:
-            weighted, running, upcoming = carry
+        def attend_step(step: Ints, carry: tuple[Array, SoftmaxState, Ints]) -> Any:
+            weighted, state, upcoming = carry
             ptx.await_gathers(ahead - 1)
             self.fetch(upcoming, step + ahead)
             upcoming = self.locate(item, step + ahead + 1)
             stage = rem(step, tiling.stages)
             scores = plgpu.mma(
-                filled((tiling.queries, tiling.keys), 0.0, PRODUCT),
+                filled((tiling.queries, tiling.keys), 0.0, ACCUMULATOR),
                 plgpu.load(self.q, layout=left),
                 plgpu.load(self.k.at[stage].T, layout=right),
             )
-            guess = softmax.guess(running, softmax.scores(scores, item.origin + step * tiling.keys))
-            running, weights, weighted = softmax.settle(running, guess, weighted)
+            lazy = softmax.weigh_lazily(
+                state, softmax.scores(scores, item.origin + step * tiling.keys)
+            )
+            state, weights, weighted = softmax.rescale_if_needed(state, lazy, weighted)
             weighted = plgpu.mma(
                 weighted,
-                ptx.relabel(weights, PRODUCT, left),
+                ptx.relabel(weights, ACCUMULATOR, left),
                 plgpu.load(self.v.at[stage], layout=right),
             )
-            return weighted, running, upcoming
+            return weighted, state, upcoming
 
         carry = (
-            filled((tiling.queries, dim), 0.0, PRODUCT),
+            filled((tiling.queries, dim), 0.0, ACCUMULATOR),
             softmax.start(),
             self.locate(item, ahead),
         )
-        weighted, running, _ = lax.fori_loop(0, item.steps(tiling), block, carry)
+        weighted, state, _ = lax.fori_loop(0, item.steps(tiling), attend_step, carry)
         ptx.await_gathers(0)
         tiles.store_result(
-            problem, tiling, self.inputs, self.outputs, item, 0, weighted, running, self.q
+            problem, tiling, self.inputs, self.outputs, item, 0, weighted, state, self.q
         )
         return Item.read(self.inputs.schedule.items, item.successor)
 
@@ -122,7 +124,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         out_type=tuple(out_types),
         scratch_types=[q, ring, ring],
         # A queue gets a thread block for each line, and the hardware hands them out.
-        grid=(tiling.workers if tiling.one_tile else len(inputs.schedule.items),),
+        grid=(tiling.workers if tiling.one_query_tile else len(inputs.schedule.items),),
         grid_names=("worker",),
         compiler_params=ptx.COMPILER_PARAMS,
     )(inputs)

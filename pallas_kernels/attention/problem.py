@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
 
     items: Ref  # [lines, fields of an Item]
     # Likewise, for each split tile, but `slot` is its first and `part` counts its parts.
-    merges: Ref
+    combines: Ref
     real_tokens: Ref  # [1]; the rest of the token axis is padding
 
 

@@ -20,7 +20,7 @@ from pallas_kernels.common.target import MMA_ROWS
 _SLOTS_PER_WORKER = 4  # bounds the workspace for partial results
 _ITEM_COST = 1.0  # of starting and finishing an item, in blocks of keys
 _SPLIT_COST = 1.5  # of writing and merging a partial result, likewise
-_MIN_PART = 2  # blocks; shorter parts cost more than they save
+_MIN_SPLIT = 2  # blocks; shorter parts cost more than they save
 
 
 class _Rows(NamedTuple):
@@ -60,21 +60,21 @@ def _tile(problem: Problem, tiling: Tiling, rows: _Rows, kv_head: Ints, first_qu
         key_start = jnp.maximum(origin, row_start)
     return Item(
         rows.row, kv_head, rows.first_token, rows.prefix, first_query, queries,
-        origin, key_start, key_stop, part=zero, slot=zero - 1, successor=zero,
+        origin, key_start, key_stop, split=zero, slot=zero - 1, successor=zero,
     )  # fmt: skip
 
 
-def _cut(item: Item, tiling: Tiling, first_block: Ints, blocks: Ints) -> Item:
+def _cut(item: Item, tiling: Tiling, first_step: Ints, steps: Ints) -> Item:
     """Narrows a tile to some of its blocks of keys."""
-    origin = item.origin + first_block * tiling.keys
+    origin = item.origin + first_step * tiling.keys
     return item._replace(
         origin=origin,
         key_start=jnp.maximum(item.key_start, origin),
-        key_stop=jnp.minimum(item.key_stop, origin + blocks * tiling.keys),
+        key_stop=jnp.minimum(item.key_stop, origin + steps * tiling.keys),
     )
 
 
-def _equal_shares(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, int]:
+def _stream_k(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, int]:
     """Lays all blocks of keys end to end and gives each worker an equal run of them.
 
     A run cuts at most its first and last tile. Lines `0..workers` start at the cuts; line
@@ -84,71 +84,71 @@ def _equal_shares(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, 
     max_tiles = min(rows.row.size, problem.tokens) * heads
     zero = jnp.int32(0)
     active = (rows.queries > 0).astype(jnp.int32)
-    blocks = active * _tile(problem, tiling, rows, zero, zero).steps(tiling)
-    tile_ends, block_ends = heads * jnp.cumsum(jnp.stack([active, blocks]), axis=1)
-    total = block_ends[-1]
+    steps = active * _tile(problem, tiling, rows, zero, zero).steps(tiling)
+    tile_ends, step_ends = heads * jnp.cumsum(jnp.stack([active, steps]), axis=1)
+    total = step_ends[-1]
     share = jnp.maximum(cdiv(total, workers), 1)
 
     line = jnp.arange(workers + max_tiles + 1, dtype=jnp.int32)
     at_cut = line < workers
     row = jnp.concatenate(
-        [_locate(block_ends, line[:workers] * share), _locate(tile_ends, line[workers:] - workers)]
+        [_locate(step_ends, line[:workers] * share), _locate(tile_ends, line[workers:] - workers)]
     )
-    length = jnp.maximum(_take(blocks, row), 1)
-    row_start = _take(block_ends, row) - heads * length
+    length = jnp.maximum(_take(steps, row), 1)
+    row_start = _take(step_ends, row) - heads * length
     first_tile = _take(tile_ends, row) - heads
     head = jnp.where(at_cut, div(line * share - row_start, length), line - workers - first_tile)
     tile, tile_start = first_tile + head, row_start + head * length
     start = jnp.where(at_cut, line * share, tile_start)
     worker, first_worker = div(start, share), div(tile_start, share)
     run_end, tile_end = (worker + 1) * share, tile_start + length
-    parts = div(tile_end - 1, share) - first_worker + 1
+    splits = div(tile_end - 1, share) - first_worker + 1
     live = row < rows.row.size
 
     item = _tile(problem, tiling, rows.take(row), head, zero)
     item = _cut(item, tiling, start - tile_start, run_end - start)._replace(
         queries=jnp.where(live, item.queries, 0),
-        part=worker - first_worker,
-        slot=jnp.where(parts > 1, worker + tile, -1),
+        split=worker - first_worker,
+        slot=jnp.where(splits > 1, worker + tile, -1),
         successor=jnp.where(tile_end < run_end, workers + tile + 1, line.size - 1),
     )
-    merges = item._replace(slot=first_worker + tile, part=parts * (live & (item.part == 1)))
-    return item.table(), merges.table()[:workers], workers + max_tiles
+    combines = item._replace(slot=first_worker + tile, split=splits * (live & (item.split == 1)))
+    return item.table(), combines.table()[:workers], workers + max_tiles
 
 
-def _choose_parts(tiling: Tiling, tiles: Ints, longest: Ints, mean: Array, slots: int) -> Ints:
+def _choose_splits(tiling: Tiling, tiles: Ints, longest: Ints, mean: Array, slots: int) -> Ints:
     """How many parts to cut each row's tiles into, so that the last worker finishes soonest."""
     workers = tiling.workers
     share = (tiles * mean).sum() / workers
     # Candidates for the longest part. Just above a share's fractions, the rounds come out even.
     fractions = np.array([np.inf, 1.5, 1.04, 0.7, 0.52, 0.35, 0.26], np.float32)
-    limit = jnp.maximum(jnp.maximum(share, 1) * fractions, _MIN_PART)[:, None]
-    parts = jnp.maximum(jnp.ceil(longest[None] / limit), 1)
-    counts, overhead = tiles[None] * parts, _ITEM_COST + _SPLIT_COST * (parts > 1)
+    limit = jnp.maximum(jnp.maximum(share, 1) * fractions, _MIN_SPLIT)[:, None]
+    splits = jnp.maximum(jnp.ceil(longest[None] / limit), 1)
+    counts, overhead = tiles[None] * splits, _ITEM_COST + _SPLIT_COST * (splits > 1)
     items = jnp.maximum(counts.sum(axis=1), 1)
     work = share * workers + (counts * overhead).sum(axis=1)
-    slowest = (jnp.ceil(longest[None] / parts) + overhead).max(axis=1)
+    slowest = (jnp.ceil(longest[None] / splits) + overhead).max(axis=1)
     finish = jnp.maximum(jnp.ceil(items / workers) * work / items, slowest)
-    fits = (counts * (parts > 1)).sum(axis=1) <= slots
-    return parts[jnp.argmin(jnp.where(fits, finish, jnp.inf))].astype(jnp.int32)
+    fits = (counts * (splits > 1)).sum(axis=1) <= slots
+    return splits[jnp.argmin(jnp.where(fits, finish, jnp.inf))].astype(jnp.int32)
 
 
-def _interleave(line: Ints, wide: Ints, narrow: Ints) -> Ints:
+def _interleave(line: Ints, prefill: Ints, decode: Ints) -> Ints:
     """Reorders `wide` items followed by `narrow` ones so that the two kinds alternate evenly.
 
     Prefill tiles are bound by arithmetic and decode rows by memory: in flight together, they
     use both. A tenth of the narrow ones, which are quicker, is kept to level the finish.
     """
-    rate = (0.9 * 256 * narrow / jnp.maximum(wide + narrow, 1)).astype(jnp.int32)
+    rate = (0.9 * 256 * decode / jnp.maximum(prefill + decode, 1)).astype(jnp.int32)
 
-    def narrow_before(line: Ints) -> Ints:
-        return jnp.maximum(jnp.minimum(div(line * rate, 256), narrow), line - wide)
+    def decode_before(line: Ints) -> Ints:
+        return jnp.maximum(jnp.minimum(div(line * rate, 256), decode), line - prefill)
 
-    before = narrow_before(line)
-    return jnp.where(narrow_before(line + 1) > before, wide + before, line - before)
+    before = decode_before(line)
+    return jnp.where(decode_before(line + 1) > before, prefill + before, line - before)
 
 
-def _queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, int]:
+def _work_queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, int]:
     """Lists tiles longest first, for workers to take as they become free.
 
     The tiles of one row and head are neighbours, so workers find each other's keys in L2.
@@ -156,50 +156,50 @@ def _queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, i
     heads, size, zero = problem.kv_heads, tiling.queries, jnp.int32(0)
     max_rows = min(rows.row.size, problem.tokens)
     max_tiles = heads * (problem.tokens * problem.group // size + max_rows)
-    max_parts = -(-problem.width * problem.page_size // (_MIN_PART * tiling.keys))
-    slots = min(_SLOTS_PER_WORKER * tiling.workers, max_tiles * max_parts * (max_parts > 1))
+    max_splits = -(-problem.width * problem.page_size // (_MIN_SPLIT * tiling.keys))
+    slots = min(_SLOTS_PER_WORKER * tiling.workers, max_tiles * max_splits * (max_splits > 1))
 
-    is_narrow = rows.queries <= MMA_ROWS
-    order = jnp.argsort(jnp.where(is_narrow, 0, -(2**30)) - rows.kv_len).astype(jnp.int32)
-    rows, is_narrow = rows.take(order), _take(is_narrow, order)
+    is_decode = rows.queries <= MMA_ROWS
+    order = jnp.argsort(jnp.where(is_decode, 0, -(2**30)) - rows.kv_len).astype(jnp.int32)
+    rows, is_decode = rows.take(order), _take(is_decode, order)
     tiles = cdiv(rows.queries, size)
     shortest, longest = (
         (tiles > 0) * _tile(problem, tiling, rows, zero, first_query).steps(tiling)
         for first_query in (zero, (tiles - 1) * size)
     )
-    parts = _choose_parts(tiling, heads * tiles, longest, (shortest + longest) / 2, slots)
-    items, split = heads * tiles * parts, parts > 1
-    item_ends, slot_ends, merge_ends, narrow_ends = jnp.cumsum(
-        jnp.stack([items, items * split, heads * tiles * split, items * is_narrow]), axis=1
+    splits = _choose_splits(tiling, heads * tiles, longest, (shortest + longest) / 2, slots)
+    items, is_split = heads * tiles * splits, splits > 1
+    item_ends, slot_ends, combine_ends, decode_ends = jnp.cumsum(
+        jnp.stack([items, items * is_split, heads * tiles * is_split, items * is_decode]), axis=1
     )
-    total, narrow = item_ends[-1], narrow_ends[-1]
+    total, decode = item_ends[-1], decode_ends[-1]
 
     line = jnp.arange(max(max_tiles + slots, tiling.workers) + 1, dtype=jnp.int32)
-    rank = _interleave(line, total - narrow, narrow)
+    rank = _interleave(line, total - decode, decode)
     row = _locate(item_ends, rank)
-    count, cuts = jnp.maximum(_take(tiles, row), 1), _take(parts, row)
+    count, row_splits = jnp.maximum(_take(tiles, row), 1), _take(splits, row)
     # Within a row: head by head, then part by part, then from the last tile to the first.
     index = rank - _take(item_ends - items, row)
-    head, part = div(index, count * cuts), rem(div(index, count), cuts)
+    head, split = div(index, count * row_splits), rem(div(index, count), row_splits)
     tile = count - 1 - rem(index, count)
     item = _tile(problem, tiling, rows.take(row), head, tile * size)
-    blocks = cdiv(item.steps(tiling), cuts)
-    slot = _take(slot_ends - items, row) + (head * count + tile) * cuts + part
-    item = _cut(item, tiling, part * blocks, blocks)._replace(
+    steps = cdiv(item.steps(tiling), row_splits)
+    slot = _take(slot_ends - items, row) + (head * count + tile) * row_splits + split
+    item = _cut(item, tiling, split * steps, steps)._replace(
         queries=jnp.where(rank < total, item.queries, 0),
-        part=part,
-        slot=jnp.where(cuts > 1, slot, -1),
+        split=split,
+        slot=jnp.where(row_splits > 1, slot, -1),
         successor=line[-1],
     )
 
     # Each split tile's first part enters itself in the list of merges.
-    merge = _take(merge_ends - heads * tiles, row) + head * count + tile
-    opens = (item.queries > 0) & (item.slot >= 0) & (item.part == 0)
-    merges = jnp.zeros((max(slots // 2, 1), len(Item._fields)), jnp.int32)
-    merges = merges.at[jnp.where(opens, merge, len(merges))].set(
-        item._replace(part=cuts).table(), mode="drop"
+    combine = _take(combine_ends - heads * tiles, row) + head * count + tile
+    opens = (item.queries > 0) & (item.slot >= 0) & (item.split == 0)
+    combines = jnp.zeros((max(slots // 2, 1), len(Item._fields)), jnp.int32)
+    combines = combines.at[jnp.where(opens, combine, len(combines))].set(
+        item._replace(split=row_splits).table(), mode="drop"
     )
-    return item.table(), merges, slots
+    return item.table(), combines, slots
 
 
 def build(
@@ -213,5 +213,7 @@ def build(
     q_lens = jnp.minimum(wanted, problem.tokens - starts)
     row = jnp.arange(kv_lens.size, dtype=jnp.int32)
     rows = _Rows(row, starts, kv_lens - wanted, q_lens * problem.group, kv_lens)
-    items, merges, slots = (_equal_shares if tiling.one_tile else _queue)(problem, tiling, rows)
-    return Schedule(items, merges, (starts + q_lens)[-1:]), slots
+    items, combines, slots = (_stream_k if tiling.one_query_tile else _work_queue)(
+        problem, tiling, rows
+    )
+    return Schedule(items, combines, (starts + q_lens)[-1:]), slots

@@ -14,7 +14,7 @@ from pallas_kernels.attention.items import Item
 from pallas_kernels.attention.problem import Inputs, Problem
 from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints
-from pallas_kernels.common.layouts import PER_QUERY, PRODUCT, filled, row_numbers, spread
+from pallas_kernels.common.layouts import ACCUMULATOR, PER_ROW, broadcast_rows, filled, row_numbers
 
 LOG2_E = math.log2(math.e)
 # Stands for the maximum of no scores. It is finite, so that subtracting it makes no NaN.
@@ -29,24 +29,26 @@ Weighted = Float32[Array, "queries head_dim"]  # the sum of weights times values
 PerQuery = Float32[Array, "queries"]
 
 
-class Running(NamedTuple):
+class SoftmaxState(NamedTuple):
     """The score that weights are relative to, and their sum."""
 
-    top: PerQuery
+    reference: PerQuery
     totals: Float32[Array, "queries 8"]  # each thread's own part, so that adding needs no shuffle
 
 
-def _fold(combine: Callable[[Array, Array], Array], x: Scores) -> Float32[Array, "queries 8"]:
+def _reduce_in_thread(
+    operation: Callable[[Array, Array], Array], x: Scores
+) -> Float32[Array, "queries 8"]:
     """The part of a reduction over keys that each thread can do alone."""
-    return functools.reduce(combine, (x[:, i : i + 8] for i in range(0, x.shape[1], 8)))
+    return functools.reduce(operation, (x[:, i : i + 8] for i in range(0, x.shape[1], 8)))
 
 
-def normaliser(top: PerQuery, total: PerQuery) -> tuple[PerQuery, PerQuery]:
+def normaliser(reference: PerQuery, total: PerQuery) -> tuple[PerQuery, PerQuery]:
     """What to multiply the weighted sum by, and the log-sum-exp: 0 and -inf without keys."""
-    return jnp.where(total == 0, 0.0, 1 / total), top + jnp.log2(total)
+    return jnp.where(total == 0, 0.0, 1 / total), reference + jnp.log2(total)
 
 
-class Guess(NamedTuple):
+class LazyWeights(NamedTuple):
     """A block's weights against the old reference score.
 
     Any reference gives the same softmax, so long as no weight overflows. Finding the maximum
@@ -56,7 +58,7 @@ class Guess(NamedTuple):
     scores: Scores
     weights: Weights
     sums: Float32[Array, "queries 8"]
-    failed: Bool[Array, ""]  # for any query of this warp
+    needs_rescale: Bool[Array, ""]  # for any query of this warp
 
 
 class Softmax:
@@ -66,7 +68,7 @@ class Softmax:
         self, problem: Problem, inputs: Inputs, item: Item, first: Ints | int, count: int
     ) -> None:
         self.problem, self.item = problem, item
-        query = row_numbers(count, PRODUCT) + first
+        query = row_numbers(count, ACCUMULATOR) + first
         self.is_real = query < item.queries
         self.position = item.position(problem, query)
         self.first_position = item.position(problem, first)
@@ -76,80 +78,89 @@ class Softmax:
         factor = problem.soft_cap or problem.scale or 0
         self.factor = factor * LOG2_E if factor > 0 and inputs.alibi_slopes is None else None
         self.slopes, self.sinks = (
-            None
-            if ref is None
-            else LOG2_E * ptx.gather(ref, item.q_head(problem, query), PER_QUERY)
+            None if ref is None else LOG2_E * ptx.gather(ref, item.q_head(problem, query), PER_ROW)
             for ref in (inputs.alibi_slopes, inputs.sinks)
         )
 
-    def start(self) -> Running:
+    def start(self) -> SoftmaxState:
         # Rows past the end of the tile get weights of zero, whose products draw little power.
-        top = jnp.where(self.is_real, NO_SCORE, filled(self.position.shape, -NO_SCORE, PER_QUERY))
+        reference = jnp.where(
+            self.is_real, NO_SCORE, filled(self.position.shape, -NO_SCORE, PER_ROW)
+        )
         if self.sinks is None:
-            return Running(top, filled((top.size, 8), 0.0, PRODUCT))
+            return SoftmaxState(reference, filled((reference.size, 8), 0.0, ACCUMULATOR))
         # The sink counts once however the keys are split, and not at all without keys.
-        counts = jnp.where(self.item.part == 0, 0, jnp.iinfo(jnp.int32).max) <= self.position
-        top = jnp.where(counts, jnp.maximum(top, self.sinks), top)
-        return Running(top, spread(jnp.where(counts, jnp.exp2(self.sinks - top) / 8, 0.0), 8))
+        counts = jnp.where(self.item.split == 0, 0, jnp.iinfo(jnp.int32).max) <= self.position
+        reference = jnp.where(counts, jnp.maximum(reference, self.sinks), reference)
+        return SoftmaxState(
+            reference,
+            broadcast_rows(jnp.where(counts, jnp.exp2(self.sinks - reference) / 8, 0.0), 8),
+        )
 
-    def scores(self, products: Scores, first_key: Ints) -> Scores:
+    def scores(self, qk: Scores, first_key: Ints) -> Scores:
         """From a block of q.k to masked scores, but for `factor`, which is free in the exponent."""
-        cap, keys = self.problem.soft_cap, products.shape[1]
-        scores, factor = products, self.scale * LOG2_E
+        cap, keys = self.problem.soft_cap, qk.shape[1]
+        scores, factor = qk, self.scale * LOG2_E
         if cap is not None:
             # The hardware's tanh is good to 2**-11, too coarse once it is multiplied by the cap.
-            grown = jnp.exp2(products * (2 * factor / cap))
-            scores, factor = 1 - 2 * ptx.reciprocal(grown + 1, PRODUCT), cap * LOG2_E
+            grown = jnp.exp2(qk * (2 * factor / cap))
+            scores, factor = 1 - 2 * ptx.reciprocal(grown + 1, ACCUMULATOR), cap * LOG2_E
         if self.factor is None:
             scores *= factor
         if self.slopes is not None:
-            distance = self._columns(scores) + spread(first_key - self.position, keys)
-            scores += spread(self.slopes, keys) * distance.astype(jnp.float32)
+            distance = self._columns(scores) + broadcast_rows(first_key - self.position, keys)
+            scores += broadcast_rows(self.slopes, keys) * distance.astype(jnp.float32)
         return self._mask(scores, first_key)
 
-    def weigh(self, running: Running, scores: Scores) -> tuple[Running, Weights, PerQuery]:
+    def weigh(self, state: SoftmaxState, scores: Scores) -> tuple[SoftmaxState, Weights, PerQuery]:
         """Moves the reference up to the maximum. Also returns the decay of earlier weights."""
-        top = _fold(jnp.maximum, scores).max(axis=1) * (self.factor or 1.0)
-        top = jnp.maximum(running.top, top)
-        decay = jnp.exp2(running.top - top)
-        weights, sums = self._weights(scores, top)
-        return Running(top, running.totals * spread(decay, 8) + sums), weights, decay
+        reference = _reduce_in_thread(jnp.maximum, scores).max(axis=1) * (self.factor or 1.0)
+        reference = jnp.maximum(state.reference, reference)
+        decay = jnp.exp2(state.reference - reference)
+        weights, sums = self._weights(scores, reference)
+        return (
+            SoftmaxState(reference, state.totals * broadcast_rows(decay, 8) + sums),
+            weights,
+            decay,
+        )
 
-    def guess(self, running: Running, scores: Scores) -> Guess:
-        weights, sums = self._weights(scores, running.top)
-        failed = ptx.any_in_warp(sums > _MAX_WEIGHT, PRODUCT)
-        return Guess(scores, ptx.pin(weights), sums, failed)
+    def weigh_lazily(self, state: SoftmaxState, scores: Scores) -> LazyWeights:
+        weights, sums = self._weights(scores, state.reference)
+        needs_rescale = ptx.any_in_warp(sums > _MAX_WEIGHT, ACCUMULATOR)
+        return LazyWeights(scores, ptx.pin(weights), sums, needs_rescale)
 
-    def settle(
-        self, running: Running, guess: Guess, weighted: Weighted
-    ) -> tuple[Running, Weights, Weighted]:
+    def rescale_if_needed(
+        self, state: SoftmaxState, lazy: LazyWeights, weighted: Weighted
+    ) -> tuple[SoftmaxState, Weights, Weighted]:
         """Accepts the guess, or weighs the block again and rescales the sum over earlier ones."""
 
-        def accept() -> tuple[Running, Weights, Weighted]:
-            totals = running.totals + guess.sums
+        def accept() -> tuple[SoftmaxState, Weights, Weighted]:
+            totals = state.totals + lazy.sums
             # A product with a 1 that the assembler cannot foresee makes a true copy. Otherwise
             # the guess shares registers with the weights in flight, and products are serialised.
-            one = (self.item.part >= 0).astype(jnp.float32).astype(self.problem.dtype)
-            return Running(running.top, totals), guess.weights * one, weighted
+            one = (self.item.split >= 0).astype(jnp.float32).astype(self.problem.dtype)
+            return SoftmaxState(state.reference, totals), lazy.weights * one, weighted
 
-        def redo() -> tuple[Running, Weights, Weighted]:
-            moved, weights, decay = self.weigh(running, guess.scores)
-            return moved, weights, weighted * spread(decay, weighted.shape[1])
+        def rescale() -> tuple[SoftmaxState, Weights, Weighted]:
+            moved, weights, decay = self.weigh(state, lazy.scores)
+            return moved, weights, weighted * broadcast_rows(decay, weighted.shape[1])
 
-        return lax.cond(guess.failed, redo, accept)
+        return lax.cond(lazy.needs_rescale, rescale, accept)
 
-    def _weights(self, scores: Scores, top: PerQuery) -> tuple[Weights, Array]:
-        weights = jnp.exp2(scores * (self.factor or 1.0) - spread(top, scores.shape[1]))
-        return weights.astype(self.problem.dtype), _fold(jnp.add, weights)
+    def _weights(self, scores: Scores, reference: PerQuery) -> tuple[Weights, Array]:
+        weights = jnp.exp2(
+            scores * (self.factor or 1.0) - broadcast_rows(reference, scores.shape[1])
+        )
+        return weights.astype(self.problem.dtype), _reduce_in_thread(jnp.add, weights)
 
     def _mask(self, scores: Scores, first_key: Ints) -> Scores:
         window, keys, last_key = self.problem.window, scores.shape[1], self.item.key_stop - 1
 
         def mask(scores: Scores) -> Scores:
             column = self._columns(scores)
-            seen = column <= spread(jnp.minimum(self.position, last_key) - first_key, keys)
+            seen = column <= broadcast_rows(jnp.minimum(self.position, last_key) - first_key, keys)
             if window is not None:
-                seen &= column > spread(self.position - window - first_key, keys)
+                seen &= column > broadcast_rows(self.position - window - first_key, keys)
             return jnp.where(seen, scores, -jnp.inf)
 
         at_edge = first_key + keys - 1 > jnp.minimum(self.first_position, last_key)
@@ -159,4 +170,4 @@ class Softmax:
 
     @staticmethod
     def _columns(scores: Scores) -> Ints:
-        return plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=PRODUCT)
+        return plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=ACCUMULATOR)

@@ -9,11 +9,17 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.attention.items import Item
 from pallas_kernels.attention.problem import Inputs, Outputs, Problem
-from pallas_kernels.attention.softmax import LOG2_E, Running, normaliser
+from pallas_kernels.attention.softmax import LOG2_E, SoftmaxState, normaliser
 from pallas_kernels.attention.tuning import Tiling
 from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints
-from pallas_kernels.common.layouts import PER_QUERY, PRODUCT, contiguous, row_numbers, spread
+from pallas_kernels.common.layouts import (
+    ACCUMULATOR,
+    PER_ROW,
+    broadcast_rows,
+    contiguous,
+    row_numbers,
+)
 from pallas_kernels.common.types import Ref
 
 
@@ -42,7 +48,7 @@ def store_result(
     item: Item,
     first: Ints | int,
     weighted: Float32[Array, "count head_dim"],
-    running: Running,
+    state: SoftmaxState,
     staging: Ref,
     reuse_staging: Callable[[], None] = lambda: None,
 ) -> None:
@@ -51,11 +57,11 @@ def store_result(
     `reuse_staging` runs before the writes to global memory, which a fence in it would wait for.
     """
     count, dim = weighted.shape
-    inverse, lse = normaliser(running.top, running.totals.sum(axis=1))
+    inverse, lse = normaliser(state.reference, state.totals.sum(axis=1))
     if inputs.v_scale is not None:
         inverse *= inputs.v_scale[item.kv_head]
-    out = weighted * spread(inverse, dim)
-    query = row_numbers(count, PRODUCT) + first
+    out = weighted * broadcast_rows(inverse, dim)
+    query = row_numbers(count, ACCUMULATOR) + first
 
     def whole() -> None:
         # A trip through shared memory turns 4-byte stores into 16-byte ones.
@@ -68,14 +74,14 @@ def store_result(
         address = item.address(problem, row_numbers(count, layout) + first)
         ptx.scatter(outputs.out, address, rows, layout)
         if outputs.lse is not None:
-            ptx.scatter(outputs.lse, item.address(problem, query), lse * (1 / LOG2_E), PER_QUERY)
+            ptx.scatter(outputs.lse, item.address(problem, query), lse * (1 / LOG2_E), PER_ROW)
 
     def partial() -> None:
         reuse_staging()
         size = slot_size(problem, tiling)
         address = jnp.where(query < jnp.minimum(item.queries, size), item.slot * size + query, -1)
-        ptx.scatter(outputs.partial_out, address, out, PRODUCT)
-        ptx.scatter(outputs.partial_lse, address, lse, PER_QUERY)
+        ptx.scatter(outputs.partial_out, address, out, ACCUMULATOR)
+        ptx.scatter(outputs.partial_lse, address, lse, PER_ROW)
 
     ptx.sync()  # the staging tile holds the queries until every warp is here
     lax.cond(item.slot < 0, whole, partial)

@@ -16,10 +16,10 @@ class Tiling:
     keys: int  # in a block, the unit of the pipeline
     stages: int  # blocks of K and of V in shared memory
     workers: int  # thread blocks that run at once
-    one_tile: bool  # every row's queries fit one tile, as in decode
+    one_query_tile: bool  # every row's queries fit one tile, as in decode
     fp8_stages: int = 0  # blocks waiting to be widened
-    wideners: int = 0  # warpgroups that widen them
-    early_launch: bool = True  # the merge kernel may start before the main one has ended
+    dequantizers: int = 0  # warpgroups that widen them
+    dependent_launch: bool = True  # the merge kernel may start before the main one has ended
 
     @property
     def consumers(self) -> int:
@@ -28,42 +28,49 @@ class Tiling:
 
 
 def choose(problem: Problem, target: Target) -> Tiling:
-    one_tile = problem.max_queries <= MMA_ROWS
-    return (_for_hopper if target.has_wgmma else _for_portable)(problem, target, one_tile)
+    one_query_tile = problem.max_queries <= MMA_ROWS
+    return (_for_hopper if target.has_wgmma else _for_portable)(problem, target, one_query_tile)
 
 
-def _for_hopper(problem: Problem, target: Target, one_tile: bool) -> Tiling:
+def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:
     dim = problem.head_dim
     # A thread block has room for four warpgroups, or three when their products are wider.
     warpgroups = 4 if dim <= 128 else 3
-    consumers = 1 if one_tile else min(2, warpgroups - 1 - problem.fp8)
+    consumers = 1 if one_query_tile else min(2, warpgroups - 1 - problem.fp8)
     queries = consumers * MMA_ROWS
     # A thread holds the output, a block's scores and the previous block's weights at once.
     keys = 128 if dim <= 128 else 64
     room = target.shared_bytes - BARRIER_BYTES - 2 * queries * dim
-    block_bytes = 2 * 2 * keys * dim
-    if one_tile and not problem.fp8:
+    stage_bytes = 2 * 2 * keys * dim
+    if one_query_tile and not problem.fp8:
         room = min(room, _BYTES_IN_FLIGHT)
-    tiling = Tiling(queries, keys, min(room // block_bytes, 6), target.multiprocessors, one_tile)
+    tiling = Tiling(
+        queries, keys, min(room // stage_bytes, 6), target.multiprocessors, one_query_tile
+    )
     if not problem.fp8:
         return tiling
     return dataclasses.replace(
         tiling,
         stages=2,
-        fp8_stages=min((room - 2 * block_bytes) // (block_bytes // 2), 6),
-        wideners=warpgroups - 1 - consumers,
+        fp8_stages=min((room - 2 * stage_bytes) // (stage_bytes // 2), 6),
+        dequantizers=warpgroups - 1 - consumers,
     )
 
 
-def _for_portable(problem: Problem, target: Target, one_tile: bool) -> Tiling:
+def _for_portable(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:
     dim = problem.head_dim
     # Two tiles of queries share each fragment of K and V, if registers allow.
-    queries = MMA_ROWS if one_tile or dim > 128 else 2 * MMA_ROWS
+    queries = MMA_ROWS if one_query_tile or dim > 128 else 2 * MMA_ROWS
     keys = 64 if dim * queries <= 128 * MMA_ROWS else 32
     stages = 2
     used = 2 * dim * (queries + 2 * stages * keys) + BARRIER_BYTES
     # Registers allow two thread blocks on a multiprocessor.
     resident = min(target.shared_bytes // used, 2)
     return Tiling(
-        queries, keys, stages, resident * target.multiprocessors, one_tile, early_launch=False
+        queries,
+        keys,
+        stages,
+        resident * target.multiprocessors,
+        one_query_tile,
+        dependent_launch=False,
     )

@@ -11,8 +11,8 @@ from jaxtyping import Array, Int32, Shaped
 from pallas_kernels.common.ptx import Layout
 
 # The result of a matrix product, from `wgmma` and from `mma` alike.
-PRODUCT = plgpu.Layout.WGMMA
-PER_QUERY = PRODUCT.reduce(1)
+ACCUMULATOR = plgpu.Layout.WGMMA
+PER_ROW = ACCUMULATOR.reduce(1)
 
 
 def swizzled(head_dim: int) -> tuple[Any, ...]:
@@ -42,8 +42,8 @@ def row_numbers(count: int, layout: Layout) -> Int32[Array, "count"]:
     return plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout.reduce(1))
 
 
-def spread(
-    values: Shaped[Array, "rows"], columns: int, layout: Layout = PRODUCT
+def broadcast_rows(
+    values: Shaped[Array, "rows"], columns: int, layout: Layout = ACCUMULATOR
 ) -> Shaped[Array, "rows columns"]:
     """Repeats each row's value along the row."""
     return plgpu.layout_cast(lax.broadcast_in_dim(values, (values.size, columns), [0]), layout)

@@ -17,10 +17,10 @@ _THREADS = 128
 _WORDS = 4  # in one access
 
 
-def sum_shares(
+def reduce_scatter(
     shares: list[list[Float32[Array, "..."]]],
     layouts: list[Layout],
-    room: Ref,
+    scratch: Ref,
     transforms: tuple[Any, ...],
 ) -> list[Float32[Array, "..."]]:
     """Block `i` gets the sum over all blocks of their `shares[i]`, always added in one order.
@@ -36,22 +36,22 @@ def sum_shares(
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(transforms), [layouts] * len(shares)), return_type=types
     )
-    def trade(_: Any, room: ir.Value, shares: list[list[mgpu.FragmentedArray]]) -> Any:
+    def exchange(_: Any, scratch: ir.Value, shares: list[list[mgpu.FragmentedArray]]) -> Any:
         i32, stride = ir.IntegerType.get_signless(32), _THREADS * 4 * _WORDS
         groups = [_grouped(share) for share in shares]
         size = len(groups[0]) * stride
-        own = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(room))
+        own = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(scratch))
         own = arith.addi(own, arith.muli(mgpu.thread_idx(), mgpu.c(4 * _WORDS, i32)))
         [slot] = ptx(
             f"mov.u32 $0, %cluster_ctarank; mad.lo.u32 $0, $0, {size}, $1;", "=&r,r", [own], 1
         )
-        _meet()  # nobody still reads `room`
-        for block, group in enumerate(groups):
-            [there] = ptx(f"mapa.shared::cluster.u32 $0, $1, {block};", "=r,r", [slot], 1)
+        _cluster_barrier()  # nobody still reads `room`
+        for rank, group in enumerate(groups):
+            [there] = ptx(f"mapa.shared::cluster.u32 $0, $1, {rank};", "=r,r", [slot], 1)
             for i, words in enumerate(group):
                 code = f"st.shared::cluster.v4.b32 [$0 + {i * stride}], {{$1, $2, $3, $4}};"
                 ptx(code, "r,f,f,f,f", [there, *words])
-        _meet()
+        _cluster_barrier()
 
         def received(offset: int) -> list[mgpu.FragmentedArray]:
             code = "ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4 + {}];"
@@ -63,13 +63,16 @@ def sum_shares(
                 like=shares[0],
             )
 
-        parts = [received(block * size) for block in range(len(shares))]
-        return [functools.reduce(lambda a, b: a + b, each) for each in zip(*parts, strict=True)]
+        received_shares = [received(rank * size) for rank in range(len(shares))]
+        return [
+            functools.reduce(lambda a, b: a + b, each)
+            for each in zip(*received_shares, strict=True)
+        ]
 
-    return trade(room, shares)
+    return exchange(scratch, shares)
 
 
-def _meet() -> None:
+def _cluster_barrier() -> None:
     ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", "~{memory}", [])
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Folded:
+class Fusion:
     """An RMS norm of the inputs, a gate on the outputs and a residual, each if it is given.
 
     The norm's gain is applied to the inputs as they are read, and its scale to the result.
@@ -31,7 +31,7 @@ class Folded:
     def scale(self, squares: Array, inputs: int) -> Array:
         return lax.rsqrt(squares * (1 / inputs) + self.eps)
 
-    def finish(self, halves: list[Array], scale: Array | None, residual: Array | None) -> Array:
+    def epilogue(self, halves: list[Array], scale: Array | None, residual: Array | None) -> Array:
         halves = halves if scale is None else [half * scale for half in halves]
         value = halves[0] if self.activation is None else self.activation(halves[0]) * halves[1]
         return value if residual is None else value + residual.astype(jnp.float32)

@@ -20,19 +20,19 @@ from jaxtyping import Array
 from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints, rem
 from pallas_kernels.common.layouts import (
-    PER_QUERY,
-    PRODUCT,
+    ACCUMULATOR,
+    PER_ROW,
+    broadcast_rows,
     contiguous,
     filled,
     row_numbers,
-    spread,
     swizzled,
 )
 from pallas_kernels.common.target import MMA_ROWS
 from pallas_kernels.common.types import Ref
 from pallas_kernels.matmul import cluster
-from pallas_kernels.matmul.fusion import Folded
-from pallas_kernels.matmul.tuning import DenseTiling
+from pallas_kernels.matmul.fusion import Fusion
+from pallas_kernels.matmul.tuning import GemmTiling
 
 # The products, a gate's before its value's, and the sum of squares of each token's inputs.
 _Sums = tuple[list[Array], Array]
@@ -56,19 +56,19 @@ class _Shared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
-    tiling: DenseTiling
+    tiling: GemmTiling
     tokens: int
     inputs: int
-    folded: Folded
+    fusion: Fusion
     operands: _Operands
     out: Ref  # [tokens * outputs / share, share]
     shared: _Shared
     tile: Ints
-    part: Ints
+    split: Ints
 
     @property
     def steps(self) -> int:
-        return self.inputs // self.tiling.depth // self.tiling.parts
+        return self.inputs // self.tiling.depth // self.tiling.splits
 
     def address(self, index: Ints, per_token: int, layout: ptx.Layout) -> Ints:
         """Each token's `index`-th row of an array that has `per_token` for each, or -1."""
@@ -79,25 +79,25 @@ class _Kernel:
         tiling, shared, operands = self.tiling, self.shared, self.operands
         stage, columns, depth = rem(step, tiling.stages), tiling.columns, tiling.depth
         # Tiles start at different inputs, which spreads their reads over the memory's channels.
-        block = rem(step + self.tile, self.steps) * tiling.parts + self.part
+        k_tile = rem(step + self.tile, self.steps) * tiling.splits + self.split
         full = shared.full.at[stage]
 
         @pl.when(step < self.steps)
         def _() -> None:
-            for half in range(self.folded.halves):
+            for half in range(self.fusion.halves):
                 plgpu.copy_gmem_to_smem(
                     operands.matrix.at[
                         pl.ds(self.tile * columns, columns),
-                        pl.ds(half * self.inputs + block * depth, depth),
+                        pl.ds(half * self.inputs + k_tile * depth, depth),
                     ],
                     shared.matrix.at[stage, pl.ds(half * columns, columns)],
                     full,
                 )
             if operands.gain is not None:
-                gain = operands.gain.at[pl.ds(block * depth, depth)]
+                gain = operands.gain.at[pl.ds(k_tile * depth, depth)]
                 plgpu.copy_gmem_to_smem(gain, shared.gain.at[stage], full)
             layout = contiguous(64)
-            rows = self.address(block, self.inputs // depth, layout)
+            rows = self.address(k_tile, self.inputs // depth, layout)
             ptx.start_gather(operands.x, rows, shared.x.at[stage], layout, swizzled(depth))
 
         ptx.commit_gathers()
@@ -105,56 +105,62 @@ class _Kernel:
     def multiply(self) -> _Sums:
         tiling, shared = self.tiling, self.shared
 
-        def block(step: Ints, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def accumulate(step: Ints, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             total, squares = carry
             # All warps meet here, which also proves the stage of the step before free.
             ptx.await_gathers(tiling.stages - 2)
             self.fetch(step + tiling.stages - 1)
             stage = rem(step, tiling.stages)
-            x = plgpu.load(shared.x.at[stage], layout=PRODUCT)
+            x = plgpu.load(shared.x.at[stage], layout=ACCUMULATOR)
             plgpu.barrier_wait(shared.full.at[stage])
             if self.operands.gain is not None:
                 wide = x.astype(jnp.float32)
                 squares += (wide * wide).sum(axis=1)
-                gain = plgpu.load(shared.gain.at[stage], layout=PRODUCT.reduce(0), optimized=False)
-                gain = lax.broadcast_in_dim(self.folded.gain(gain), x.shape, [1])
-                x = (wide * plgpu.layout_cast(gain, PRODUCT)).astype(x.dtype)
+                gain = plgpu.load(
+                    shared.gain.at[stage], layout=ACCUMULATOR.reduce(0), optimized=False
+                )
+                gain = lax.broadcast_in_dim(self.fusion.gain(gain), x.shape, [1])
+                x = (wide * plgpu.layout_cast(gain, ACCUMULATOR)).astype(x.dtype)
             total = pl.run_state(lambda total: plgpu.wgmma(total, x, shared.matrix.at[stage].T))(
                 plgpu.ACC.init(total)
             )
             return total, squares
 
         zeros = (
-            filled((MMA_ROWS, self.folded.halves * tiling.columns), 0.0, PRODUCT),
-            filled((MMA_ROWS,), 0.0, PER_QUERY),
+            filled((MMA_ROWS, self.fusion.halves * tiling.columns), 0.0, ACCUMULATOR),
+            filled((MMA_ROWS,), 0.0, PER_ROW),
         )
-        total, squares = lax.fori_loop(0, self.steps, block, zeros)
-        return _cut(total, self.folded.halves), squares
+        total, squares = lax.fori_loop(0, self.steps, accumulate, zeros)
+        return _cut(total, self.fusion.halves), squares
 
-    def exchange(self, halves: list[Array], squares: Array) -> _Sums:
+    def reduce_split_k(self, halves: list[Array], squares: Array) -> _Sums:
         """Trades sums over this part of the inputs for whole sums of a share of the columns."""
-        cuts = [_cut(half, self.tiling.parts) for half in halves]
-        *halves, squares = cluster.sum_shares(
+        cuts = [_cut(half, self.tiling.splits) for half in halves]
+        *halves, squares = cluster.reduce_scatter(
             [[*share, squares] for share in zip(*cuts, strict=True)],
-            [PRODUCT] * self.folded.halves + [PER_QUERY],
+            [ACCUMULATOR] * self.fusion.halves + [PER_ROW],
             self.shared.matrix,
             swizzled(self.tiling.depth),
         )
         return halves, squares
 
     def run(self) -> None:
-        operands, out, parts = self.operands, self.out, self.tiling.parts
+        operands, out, splits = self.operands, self.out, self.tiling.splits
         pl.loop(0, self.tiling.stages - 1)(self.fetch)
-        rows = self.address(self.tile * parts + self.part, out.shape[0] // self.tokens, PRODUCT)
+        rows = self.address(
+            self.tile * splits + self.split, out.shape[0] // self.tokens, ACCUMULATOR
+        )
         residual = None
         if operands.residual is not None:
-            residual = ptx.gather(operands.residual, rows, PRODUCT)  # early, to hide its latency
-        halves, squares = self.exchange(*self.multiply()) if parts > 1 else self.multiply()
+            residual = ptx.gather(
+                operands.residual, rows, ACCUMULATOR
+            )  # early, to hide its latency
+        halves, squares = self.reduce_split_k(*self.multiply()) if splits > 1 else self.multiply()
         scale = None
         if operands.gain is not None:
-            scale = spread(self.folded.scale(squares, self.inputs), out.shape[1])
-        value = self.folded.finish(halves, scale, residual)
-        ptx.scatter(out, rows, value.astype(out.dtype), PRODUCT)
+            scale = broadcast_rows(self.fusion.scale(squares, self.inputs), out.shape[1])
+        value = self.fusion.epilogue(halves, scale, residual)
+        ptx.scatter(out, rows, value.astype(out.dtype), ACCUMULATOR)
 
 
 def _cut(x: Array, count: int) -> list[Array]:
@@ -163,16 +169,16 @@ def _cut(x: Array, count: int) -> list[Array]:
 
 
 def run(
-    tiling: DenseTiling,
-    folded: Folded,
+    tiling: GemmTiling,
+    fusion: Fusion,
     x: Array,
     matrix: Array,
     gain: Array | None,
     residual: Array | None,
 ) -> Array:
-    (tokens, inputs), halves = x.shape, folded.halves
+    (tokens, inputs), halves = x.shape, fusion.halves
     outputs, stages, depth = len(matrix) // halves, tiling.stages, tiling.depth
-    share = tiling.columns // tiling.parts
+    share = tiling.columns // tiling.splits
     out_type = jax.ShapeDtypeStruct((tokens * outputs // share, share), x.dtype)
     operands = _Operands(
         x.reshape(-1, depth),
@@ -187,18 +193,18 @@ def run(
         plgpu.Barrier(num_arrivals=halves + (gain is not None), num_barriers=stages),
     )
 
-    def dense_product(operands: _Operands, out: Ref, shared: _Shared) -> None:
-        tile, part = lax.axis_index("tile"), lax.axis_index("part")
-        _Kernel(tiling, tokens, inputs, folded, operands, out, shared, tile, part).run()
+    def gemm(operands: _Operands, out: Ref, shared: _Shared) -> None:
+        tile, split = lax.axis_index("tile"), lax.axis_index("split")
+        _Kernel(tiling, tokens, inputs, fusion, operands, out, shared, tile, split).run()
 
     out = plgpu.kernel(
-        dense_product,
+        gemm,
         out_type=out_type,
         scratch_types=[shared],
         grid=(outputs // tiling.columns,),
         grid_names=("tile",),
-        cluster=(tiling.parts,),
-        cluster_names=("part",),
+        cluster=(tiling.splits,),
+        cluster_names=("split",),
         compiler_params=ptx.COMPILER_PARAMS,
     )(operands)
     return out.reshape(tokens, outputs)

@@ -15,7 +15,7 @@ from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints
 from pallas_kernels.common.layouts import contiguous, filled, row_numbers
 from pallas_kernels.common.types import Ref
-from pallas_kernels.matmul.fusion import Folded
+from pallas_kernels.matmul.fusion import Fusion
 
 _WARPS = 4  # in a thread block
 _PIECE = 256  # the numbers that a warp reads at once
@@ -27,20 +27,18 @@ def takes(matrix: Array) -> bool:
 
 
 def run(
-    folded: Folded, x: Array, matrix: Array, gain: Array | None, residual: Array | None
+    fusion: Fusion, x: Array, matrix: Array, gain: Array | None, residual: Array | None
 ) -> Array:
-    inputs, halves = x.size, folded.halves
+    inputs, halves = x.size, fusion.halves
     # A warp has two rows for a gate, or to share the work of a norm.
     rows = 2 if halves == 2 or gain is not None else 1
     pieces, at_once, outputs = inputs // _PIECE, _LOADS // rows, rows // halves
     layout = contiguous(_PIECE)
     per_warp = layout.reduce(1)
 
-    def matrix_vector(
-        x: Ref, matrix: Ref, gain: Ref | None, residual: Ref | None, out: Ref
-    ) -> None:
+    def gemv(x: Ref, matrix: Ref, gain: Ref | None, residual: Ref | None, out: Ref) -> None:
         warp = row_numbers(_WARPS, layout)
-        firsts = [(lax.axis_index("block") * outputs + i) * _WARPS for i in range(outputs)]
+        firsts = [(lax.axis_index("thread_block") * outputs + i) * _WARPS for i in range(outputs)]
         own = [(warp + first) * halves + half for first in firsts for half in range(halves)]
         residuals = [
             None
@@ -60,7 +58,7 @@ def run(
             values = [value.astype(jnp.float32) for value in read(x, 0 * warp, step)]
             if gain is not None:
                 squares += _dot(values, values)
-                gains = map(folded.gain, read(gain, 0 * warp, step))
+                gains = map(fusion.gain, read(gain, 0 * warp, step))
                 values = list(map(jnp.multiply, values, gains))
             return [
                 old + _dot(new, values) for old, new in zip(sums, weights, strict=True)
@@ -68,17 +66,17 @@ def run(
 
         zero = filled((_WARPS,), 0.0, per_warp)
         sums, squares = lax.fori_loop(0, pl.cdiv(pieces, at_once), absorb, ([zero] * rows, zero))
-        scale = None if gain is None else folded.scale(squares, inputs)
+        scale = None if gain is None else fusion.scale(squares, inputs)
         for i, first in enumerate(firsts):
-            value = folded.finish(sums[i * halves : (i + 1) * halves], scale, residuals[i])
+            value = fusion.epilogue(sums[i * halves : (i + 1) * halves], scale, residuals[i])
             ptx.store_narrow(out.at[pl.ds(first, _WARPS)], value.astype(out.dtype), per_warp)
 
     in_pieces = jax.tree.map(lambda array: array.reshape(-1, _PIECE), (x, matrix, gain))
     out = plgpu.kernel(
-        matrix_vector,
+        gemv,
         out_type=jax.ShapeDtypeStruct((len(matrix) // halves,), x.dtype),
         grid=(len(matrix) // (rows * _WARPS),),
-        grid_names=("block",),
+        grid_names=("thread_block",),
         compiler_params=ptx.COMPILER_PARAMS,
     )(*in_pieces, None if residual is None else residual[0])
     return out[None]

@@ -10,14 +10,14 @@ from jaxtyping import Array, Float
 from pallas_kernels.common import target
 from pallas_kernels.common.shard_map import on_own_device
 from pallas_kernels.matmul import tuning
-from pallas_kernels.matmul.fusion import Folded
+from pallas_kernels.matmul.fusion import Fusion
 
 # In weights. A smaller product is too quick to repay the compiling of a kernel.
 _SMALLEST_MATRIX = 1 << 21
 
 
-def dense_product(
-    folded: Folded,
+def choose_matmul(
+    fusion: Fusion,
     x: Float[Array, "tokens inputs"],
     matrix: Float[Array, "rows inputs"],
     gain: Float[Array, " inputs"] | None,
@@ -27,11 +27,11 @@ def dense_product(
     gpu = target.current_target()
     if gpu is None or not gpu.has_wgmma or jax.__version_info__ < target.OLDEST_JAX:
         return None
-    (tokens, inputs), outputs = x.shape, len(matrix) // folded.halves
+    (tokens, inputs), outputs = x.shape, len(matrix) // fusion.halves
     if not 0 < tokens <= target.MMA_ROWS or matrix.size < _SMALLEST_MATRIX:
         return None
     # XLA reports shapes that disagree. float16 could overflow before the norm's scale is applied.
-    shapes = x.shape, (folded.halves * outputs, inputs), (inputs,), (tokens, outputs)
+    shapes = x.shape, (fusion.halves * outputs, inputs), (inputs,), (tokens, outputs)
     for operand, shape in zip((x, matrix, gain, residual), shapes, strict=True):
         if operand is not None and (operand.shape, operand.dtype) != (shape, jnp.bfloat16):
             return None
@@ -39,7 +39,7 @@ def dense_product(
     from pallas_kernels.matmul import gemm, gemv
 
     if tokens == 1 and gemv.takes(matrix):
-        return functools.partial(on_own_device, functools.partial(gemv.run, folded))
-    if tokens > 1 and (tiling := tuning.choose_dense(tokens, inputs, outputs, folded.halves, gpu)):
-        return functools.partial(on_own_device, functools.partial(gemm.run, tiling, folded))
+        return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
+    if tokens > 1 and (tiling := tuning.choose_gemm(tokens, inputs, outputs, fusion.halves, gpu)):
+        return functools.partial(on_own_device, functools.partial(gemm.run, tiling, fusion))
     return None

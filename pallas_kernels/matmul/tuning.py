@@ -6,49 +6,49 @@ from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 
 _DEPTHS = (64, 128, 256)
 _MAX_MATRIX_ROWS = 224  # in a thread block: more do not fit its registers
-_EXCHANGE_COST = 1 << 14  # of adding up the parts of a dense product, in weights read
+_SPLIT_K_COST = 1 << 14  # of adding up the parts of a dense product, in weights read
 
 
 @dataclasses.dataclass(frozen=True)
-class DenseTiling:
+class GemmTiling:
     """How a dense product is cut up."""
 
     columns: int  # of the result, for a cluster of thread blocks
-    parts: int  # thread blocks in the cluster, which divide the inputs
+    splits: int  # thread blocks in the cluster, which divide the inputs
     depth: int  # inputs in a step
     stages: int  # steps in shared memory
 
 
-def choose_dense(
+def choose_gemm(
     tokens: int, inputs: int, outputs: int, halves: int, target: Target
-) -> DenseTiling | None:
+) -> GemmTiling | None:
     """The tiling that leaves a multiprocessor the least to move, if one fits them all at once.
 
     `halves` is 2 if each output has a gate.
     """
 
     def traffic(cut: tuple[int, int]) -> int:
-        columns, parts = cut
+        columns, splits = cut
         # The tokens come from L2, at about half the cost.
-        return inputs // parts * (halves * columns + tokens // 2) + (parts > 1) * _EXCHANGE_COST
+        return inputs // splits * (halves * columns + tokens // 2) + (splits > 1) * _SPLIT_K_COST
 
     # With larger clusters some multiprocessors stay empty.
     cuts = [
-        (columns, parts)
-        for parts in (1, 2)
-        for columns in range(8 * parts, _MAX_MATRIX_ROWS // halves + 1, 8 * parts)
+        (columns, splits)
+        for splits in (1, 2)
+        for columns in range(8 * splits, _MAX_MATRIX_ROWS // halves + 1, 8 * splits)
         if outputs % columns == 0
-        and inputs % (_DEPTHS[0] * parts) == 0
-        and outputs // columns * parts <= target.multiprocessors
+        and inputs % (_DEPTHS[0] * splits) == 0
+        and outputs // columns * splits <= target.multiprocessors
     ]
     if not cuts:
         return None
-    columns, parts = min(cuts, key=traffic)
+    columns, splits = min(cuts, key=traffic)
 
     def stages(depth: int) -> int:
         stage_bytes = 2 * depth * (halves * columns + MMA_ROWS + 1)
         return min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, 8)
 
     # Memory is fastest when each row of the matrix is read in long runs.
-    depth = max(depth for depth in _DEPTHS if inputs % (depth * parts) == 0 and stages(depth) >= 3)
-    return DenseTiling(columns, parts, depth, stages(depth))
+    depth = max(depth for depth in _DEPTHS if inputs % (depth * splits) == 0 and stages(depth) >= 3)
+    return GemmTiling(columns, splits, depth, stages(depth))

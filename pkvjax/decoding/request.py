@@ -20,7 +20,7 @@ from pkvjax.cache import arguments, capacity
 from pkvjax.cache.kv_cache import KVCache, failed
 from pkvjax.cache.table import pages_for
 from pkvjax.decoding.sampling import as_pytree
-from pkvjax.pages.batch import Batch, spread
+from pkvjax.pages.batch import Batch, ragged_indices
 
 MAX_BATCH_TOKENS = 2048
 _PAGE_SIZE = 16
@@ -126,7 +126,7 @@ class Request:
         def chunk(done: Array, cache: KVCache) -> tuple[Array, Array, KVCache]:
             left = lengths - done
             q_lens = jnp.clip(size - (jnp.cumsum(left) - left), 0, left)
-            row, index, is_real = spread(q_lens, size)
+            row, index, is_real = ragged_indices(q_lens, size)
             tokens = jnp.where(is_real, self.prompts.at[row, done[row] + index].get(mode="clip"), 0)
             cache, batch = cache.extend(
                 jnp.zeros_like(cache.lengths).at[firsts].set(q_lens),
@@ -161,7 +161,7 @@ class Request:
         """Feeds one token to each active row. The others cost no attention."""
         q_lens = jnp.pad(active.astype(jnp.int32), (0, cache.max_seqs - self.rows))
         cache, batch = cache.extend(q_lens, num_tokens=self.rows, max_q_len=1)
-        row, _, is_real = spread(q_lens[: self.rows], self.rows)
+        row, _, is_real = ragged_indices(q_lens[: self.rows], self.rows)
         logits, cache = self._call(jnp.where(is_real, tokens[row], 0), cache, batch)
         return logits[: self.rows], cache
 

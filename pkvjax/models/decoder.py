@@ -77,6 +77,6 @@ class DecoderLayer(nnx.Module):
         return _added(x, mlp, self.mlp_out_norm)
 
 
-def _added(x: Hidden, block: Callable[..., Hidden], norm: RMSNorm | None) -> Hidden:
+def _added(x: Hidden, sublayer: Callable[..., Hidden], norm: RMSNorm | None) -> Hidden:
     """`x + norm(block())`. Without a norm the block's last product does the adding."""
-    return block(residual=x) if norm is None else x + norm(block())
+    return sublayer(residual=x) if norm is None else x + norm(sublayer())

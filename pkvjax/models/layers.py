@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from pkvjax._sharding import Split
 from pkvjax.models.families import ACTIVATIONS, Architecture, Norm
-from pkvjax.models.matmul import Activation, Operands, finish, project, project_fused, rms_norm
+from pkvjax.models.matmul import Activation, Operands, epilogue, fused_matmul, matmul, rms_norm
 from pkvjax.models.weights import Weight
 
 
@@ -67,13 +67,13 @@ class Linear(nnx.Module):
         `over` names the mesh axes that divide the inputs, under `shard_map`.
         """
         gain, settings = (None, None) if norm is None else (norm.weight[...], norm.settings)
-        product = functools.partial(project_fused if self.use_kernel else project, norm=settings)
+        multiply = functools.partial(fused_matmul if self.use_kernel else matmul, norm=settings)
         if self.bias is None and not over:
-            return product(Operands(x, self.weight[...], gain, residual), activation=activation)
-        y = product(Operands(x, self.weight[...], gain))
+            return multiply(Operands(x, self.weight[...], gain, residual), activation=activation)
+        y = multiply(Operands(x, self.weight[...], gain))
         y = jax.lax.psum(y, over) if over else y
         y = y if self.bias is None else y + self.bias[...][None, :]
-        return finish(y, activation, residual)
+        return epilogue(y, activation, residual)
 
 
 def weight_specs(module: nnx.Module, split: Split) -> Any:

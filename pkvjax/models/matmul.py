@@ -23,22 +23,22 @@ class Operands(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames=("norm", "activation"))
-def project_fused(
+def fused_matmul(
     operands: Operands, *, norm: Norm | None = None, activation: Activation | None = None
 ) -> Float[Array, "tokens outputs"]:
     """`project`, as one kernel where there is one for the GPU and the shapes."""
-    plain = functools.partial(project, norm=norm, activation=activation)
+    plain = functools.partial(matmul, norm=norm, activation=activation)
     if jax.default_backend() != "gpu" or not is_on_one_device(operands):
         return plain(operands)
 
     import pallas_kernels  # slow to import, and of no use without a GPU
 
     eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
-    kernel = pallas_kernels.dense_product(pallas_kernels.Folded(eps, offset, activation), *operands)
+    kernel = pallas_kernels.choose_matmul(pallas_kernels.Fusion(eps, offset, activation), *operands)
     return plain(operands) if kernel is None else _with_transforms_of(plain, kernel)(operands)
 
 
-def project(
+def matmul(
     operands: Operands,
     *,
     norm: Norm | None = None,
@@ -53,7 +53,7 @@ def project(
     if x.shape[:-1] == (1,) and jax.default_backend() == "gpu":
         # For one token XLA's reduction reads the matrix faster than its matrix product does.
         terms = matrix.astype(jnp.float32) * x.astype(jnp.float32)
-        return finish(terms.sum(axis=1).astype(dtype or x.dtype)[None], activation, residual)
+        return epilogue(terms.sum(axis=1).astype(dtype or x.dtype)[None], activation, residual)
     y = jax.lax.dot_general(
         x,
         matrix,
@@ -62,7 +62,7 @@ def project(
         precision=jax.lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None,
         preferred_element_type=dtype,
     )
-    return finish(y, activation, residual)
+    return epilogue(y, activation, residual)
 
 
 def rms_norm(
@@ -75,7 +75,7 @@ def rms_norm(
     return (wide * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
 
 
-def finish(
+def epilogue(
     y: Float[Array, "tokens rows"], activation: Activation | None, residual: Array | None
 ) -> Float[Array, "tokens outputs"]:
     """With an activation, columns come in pairs and the first gates the second."""
@@ -91,14 +91,14 @@ def _with_transforms_of(
     """`kernel`, with `plain` standing in under `grad` and `vmap`, and on other devices."""
 
     @jax.custom_batching.custom_vmap
-    def product(operands: Operands) -> Array:
+    def multiply(operands: Operands) -> Array:
         return jax.lax.platform_dependent(operands, cuda=lambda each: kernel(*each), default=plain)
 
-    @product.def_vmap
+    @multiply.def_vmap
     def _(size: int, batched: list[Operands], operands: Operands) -> tuple[Array, bool]:
         axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
         return jax.vmap(plain, axes, axis_size=size)(operands), True
 
-    differentiable = jax.custom_jvp(product)
+    differentiable = jax.custom_jvp(multiply)
     differentiable.defjvp(functools.partial(jax.jvp, plain))
     return differentiable

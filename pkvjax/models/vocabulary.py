@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from pkvjax.hub.checkpoint import EMBEDDING, HEAD
 from pkvjax.models.families import Architecture
 from pkvjax.models.layers import RMSNorm, parameter
-from pkvjax.models.matmul import Operands, project
+from pkvjax.models.matmul import Operands, matmul
 from pkvjax.models.weights import Weight
 
 # Scoring holds the logits of this many tokens at a time, going forwards and backwards.
@@ -56,6 +56,6 @@ class Vocabulary(nnx.Module):
     def _logits(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
         matrix = self.embedding if self.head is None else self.head
         operands = Operands(x, matrix[...], self.norm.weight[...])
-        logits = project(operands, norm=self.norm.settings, dtype=jnp.float32)
+        logits = matmul(operands, norm=self.norm.settings, dtype=jnp.float32)
         cap = self.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -99,7 +99,7 @@ def static_sizes(
     return num_tokens, max(bound, 1)
 
 
-def spread(counts: Int[Array, " rows"], size: int) -> tuple[Array, Array, Array]:
+def ragged_indices(counts: Int[Array, " rows"], size: int) -> tuple[Array, Array, Array]:
     """Lays rows of `counts` items end to end, and describes the first `size` places.
 
     Returns each place's row, its index within the row, and whether it holds an item at all.
@@ -126,7 +126,7 @@ def locate_tokens(batch: Batch) -> tuple[Int[Array, " tokens"], Int[Array, " tok
     if batch.q_lens.size == 0:
         return jnp.zeros(batch.num_tokens, jnp.int32), jnp.full(batch.num_tokens, -1, jnp.int32)
     q_lens = jnp.maximum(batch.q_lens, 0)
-    row, index, is_real = spread(jnp.minimum(q_lens, batch.num_tokens), batch.num_tokens)
+    row, index, is_real = ragged_indices(jnp.minimum(q_lens, batch.num_tokens), batch.num_tokens)
     prefix_lens = jnp.maximum(batch.kv_lens, 0) - q_lens
     return row, jnp.where(is_real, prefix_lens[row] + index, -1)
 

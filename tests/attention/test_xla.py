@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 from pkvjax import Batch, KVPages, paged_attention, write_kv
 from pkvjax.attention import dispatch
-from pkvjax.attention.xla import forward, tiling
-from pkvjax.attention.xla.blocks import fold_blocks
+from pkvjax.attention.xla import forward, tuning
+from pkvjax.attention.xla.items import fold_items
 from tests.cases import DECODE, F32, RAGGED, Shape, make_case, typical_case
 
 attend = functools.partial(paged_attention, implementation="xla")
@@ -23,8 +23,8 @@ def _count_scores(batch, window):
     q = jax.ShapeDtypeStruct((batch.num_tokens, 32, 128), F32)
     pages = KVPages(jax.ShapeDtypeStruct((1, 2, 8, 16, 128), F32))
     count = 0
-    for loop in tiling.choose_tilings(q, pages, batch, window):
-        count = fold_blocks(lambda n, b: n + b.visible.size, count, pages, batch, window, loop)
+    for loop in tuning.choose_loops(q, pages, batch, window):
+        count = fold_items(lambda n, b: n + b.visible.size, count, pages, batch, window, loop)
     return count
 
 
@@ -50,7 +50,7 @@ def test_decode_rows_in_a_mixed_batch_cost_one_token_each():
 def test_the_tiling_of_the_other_kind_of_device(monkeypatch):
     on_cpu = jax.default_backend() == "cpu"
     monkeypatch.setattr(
-        tiling, "_CPU" if on_cpu else "_ACCELERATOR", tiling._ACCELERATOR if on_cpu else tiling._CPU
+        tuning, "_CPU" if on_cpu else "_ACCELERATOR", tuning._ACCELERATOR if on_cpu else tuning._CPU
     )
     # A new function, so that nothing traced with the usual tiling is reused.
     untraced = forward.attend.__wrapped__

@@ -33,12 +33,12 @@ def runs(problem, kv_lens, q_lens):
     items = [Item(*map(int, line)) for line in work.items]
     assert items[-1].queries == 0
     result = []
-    for line in range(tiling.workers if tiling.one_tile else len(items)):
+    for line in range(tiling.workers if tiling.one_query_tile else len(items)):
         result.append([])
         while items[line].queries:
             result[-1].append(items[line])
             line = items[line].successor
-    if not tiling.one_tile:
+    if not tiling.one_query_tile:
         live = [bool(run) for run in result]
         assert live == sorted(live, reverse=True), "a gap would end the queue early"
     return result, items, work, slots, tiling
@@ -57,57 +57,59 @@ def test_every_query_meets_its_keys_once(name, seed):
     tiles = collections.defaultdict(list)
     for item in (item for run in by_worker for item in run):
         tiles[item.row, item.kv_head, item.first_query].append(item)
-    merges = {(m.row, m.kv_head, m.first_query): m for m in map(Item._make, work.merges) if m.part}
+    combines = {
+        (m.row, m.kv_head, m.first_query): m for m in map(Item._make, work.combines) if m.split
+    }
     covered, slots = np.zeros((24, problem.kv_heads), int), []
-    for key, parts in tiles.items():
-        parts.sort(key=lambda item: item.part)
-        tile = parts[0]
+    for key, splits in tiles.items():
+        splits.sort(key=lambda item: item.split)
+        tile = splits[0]
         assert tile.first_token == q_lens[: tile.row].sum()
         covered[key[:2]] += tile.queries
-        assert [item.part for item in parts] == list(range(len(parts)))
+        assert [item.split for item in splits] == list(range(len(splits)))
         first, last = (
             kv_lens[tile.row] - q_lens[tile.row] + query // problem.group
             for query in (tile.first_query, tile.first_query + tile.queries - 1)
         )
         window = problem.window or 2**30
-        keys = np.concatenate([np.arange(item.key_start, item.key_stop) for item in parts])
+        keys = np.concatenate([np.arange(item.key_start, item.key_stop) for item in splits])
         assert (np.diff(keys) == 1).all()
         assert max(tile.prefix - window + 1, 0) <= keys[0] <= max(first - window + 1, 0)
         assert last <= keys[-1] < kv_lens[tile.row]
-        if len(parts) == 1:
+        if len(splits) == 1:
             assert tile.slot == -1
         else:
-            slots += [item.slot for item in parts]
-            merge = merges.pop(key)
-            assert (merge.slot, merge.part) == (tile.slot, len(parts))
-            assert (merge.first_token, merge.queries) == (tile.first_token, tile.queries)
-            assert [item.slot - tile.slot for item in parts] == list(range(len(parts)))
-    assert not merges
+            slots += [item.slot for item in splits]
+            combine = combines.pop(key)
+            assert (combine.slot, combine.split) == (tile.slot, len(splits))
+            assert (combine.first_token, combine.queries) == (tile.first_token, tile.queries)
+            assert [item.slot - tile.slot for item in splits] == list(range(len(splits)))
+    assert not combines
     assert len(set(slots)) == len(slots) and all(0 <= slot < num_slots for slot in slots)
     assert (covered == (q_lens * problem.group)[:, None]).all()
     assert work.real_tokens == q_lens.sum()
 
 
-def blocks(run, tiling):
+def steps(run, tiling):
     return sum(-(-(item.key_stop - item.origin) // tiling.keys) for item in run)
 
 
 def test_skewed_decode_is_shared_equally():
     by_worker, *_, tiling = runs(DECODE, [65000, 9000] + [300] * 22, [1] * 24)
-    work = [blocks(run, tiling) for run in by_worker]
+    work = [steps(run, tiling) for run in by_worker]
     assert max(work) == -(-sum(work) // tiling.workers)
 
 
 @pytest.mark.parametrize("q_len", [1, 40])
 def test_one_long_row_fills_the_card_without_a_bound_on_q_lens(q_len):
     by_worker, *_, tiling = runs(RAGGED, [65000] + [0] * 23, [q_len] + [0] * 23)
-    work = [blocks(run, tiling) for run in by_worker]
+    work = [steps(run, tiling) for run in by_worker]
     assert max(work) <= 1.2 * sum(work) / tiling.workers
 
 
 def test_work_follows_the_window():
     by_worker, *_, tiling = runs(PROBLEMS["verify-window"], [60000] * 24, [1] * 24)
-    assert sum(blocks(run, tiling) for run in by_worker) == 24 * 2 * 8
+    assert sum(steps(run, tiling) for run in by_worker) == 24 * 2 * 8
 
 
 @pytest.mark.parametrize("problem", [DECODE, RAGGED], ids=["decode", "ragged"])

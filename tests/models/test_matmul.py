@@ -13,7 +13,7 @@ from pallas_kernels.common import target
 from pallas_kernels.matmul import tuning
 from pkvjax import CausalLM
 from pkvjax.models.families import ACTIVATIONS, Norm
-from pkvjax.models.matmul import Operands, project, project_fused
+from pkvjax.models.matmul import Operands, fused_matmul, matmul
 from tests.kernels.backends import H100, pretend
 from tests.models import tiny
 from tests.models.driving import teacher_forced
@@ -25,7 +25,7 @@ CALLS = {
     "norm": (64, 2048, 3072, False, {"norm": Norm(1e-5)}),
     "residual": (40, 2304, 1152, True, {}),
     "gated": (17, 1152, 6912, False, {"norm": Norm(1e-6, 1.0), "activation": "gelu_new"}),
-    "gated-in-parts": (33, 4096, 512, True, {"norm": Norm(1e-5), "activation": "silu"}),
+    "gated-split-k": (33, 4096, 512, True, {"norm": Norm(1e-5), "activation": "silu"}),
     "exact-gelu": (8, 1024, 2048, False, {"activation": "gelu"}),
     "one-step": (2, 128, 8192, False, {"activation": "relu"}),
     "one-token": (1, 2816, 1032, True, {}),
@@ -45,7 +45,7 @@ def hopper():
 
 
 def make(call):
-    """Random operands, and `project_fused` with the call's options."""
+    """Random operands, and `fused_matmul` with the call's options."""
     tokens, inputs, outputs, residual, options = CALLS[call]
     activation = ACTIVATIONS.get(options.get("activation"))
     rng = np.random.default_rng(0)
@@ -59,7 +59,7 @@ def make(call):
         normal(inputs) if "norm" in options else None,
         normal(tokens, outputs) if residual else None,
     )
-    return operands, functools.partial(project_fused, **options | {"activation": activation})
+    return operands, functools.partial(fused_matmul, **options | {"activation": activation})
 
 
 def config_of(family):
@@ -101,38 +101,38 @@ def kernels_in(function, *args):
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", CALLS)
 def test_against_float64(call, hopper):
-    operands, product = make(call)
-    assert "mosaic_gpu" in project_fused.lower(operands, **product.keywords).as_text()
-    ours = product(operands)
-    check(ours, project(operands, **product.keywords), exact(operands, **product.keywords))
+    operands, multiply = make(call)
+    assert "mosaic_gpu" in fused_matmul.lower(operands, **multiply.keywords).as_text()
+    ours = multiply(operands)
+    check(ours, matmul(operands, **multiply.keywords), exact(operands, **multiply.keywords))
     on_gpu = jax.device_put(operands)
-    assert all((product(on_gpu) == ours).all() for _ in range(100))
+    assert all((multiply(on_gpu) == ours).all() for _ in range(100))
 
 
 @pytest.mark.gpu
 def test_nan_stays_with_its_token(hopper):
-    operands, product = make("gated-in-parts")
-    clean = np.asarray(product(operands))
+    operands, multiply = make("gated-split-k")
+    clean = np.asarray(multiply(operands))
     operands.x[3, 100] = np.nan
-    spoilt = np.asarray(product(operands))
+    spoilt = np.asarray(multiply(operands))
     assert np.isnan(spoilt[3]).all()
     assert (np.delete(spoilt, 3, axis=0) == np.delete(clean, 3, axis=0)).all()
 
 
 @pytest.mark.gpu
 def test_grad_vmap_and_the_cpu_take_xla(hopper):
-    operands, product = make("norm")
-    plain = jax.jit(functools.partial(project, **product.keywords))
+    operands, multiply = make("norm")
+    plain = jax.jit(functools.partial(matmul, **multiply.keywords))
 
-    def results(product):
+    def results(multiply):
         def of_x(x):
-            return product(operands._replace(x=x))
+            return multiply(operands._replace(x=x))
 
-        on_cpu = product(jax.device_put(operands, jax.devices("cpu")[0]))
+        on_cpu = multiply(jax.device_put(operands, jax.devices("cpu")[0]))
         gradient = jax.grad(lambda x: of_x(x).astype(jnp.float32).sum())(operands.x)
         return jax.device_get((on_cpu, gradient, jax.vmap(of_x)(operands.x.reshape(2, 32, -1))))
 
-    jax.tree.map(np.testing.assert_array_equal, results(product), results(plain))
+    jax.tree.map(np.testing.assert_array_equal, results(multiply), results(plain))
 
 
 @pytest.mark.gpu
@@ -148,9 +148,9 @@ def test_models_decode_through_them(family, hopper):
 
 
 def test_lowers_for_hopper():
-    for call in ("norm", "residual", "gated-in-parts"):
+    for call in ("norm", "residual", "gated-split-k"):
         *shape, _, options = CALLS[call]
-        assert tuning.choose_dense(*shape, 1 + ("activation" in options), H100).parts == 2
+        assert tuning.choose_gemm(*shape, 1 + ("activation" in options), H100).splits == 2
 
     def everything(operands):
         return [make(call)[1](operands[call]) for call in CALLS]
@@ -163,8 +163,8 @@ def test_what_is_left_to_xla():
         matrix = jax.ShapeDtypeStruct((outputs, inputs), dtype, sharding=sharding)
         return Operands(jax.ShapeDtypeStruct((tokens, inputs), dtype), matrix)
 
-    def products(calls):
-        return [project_fused(operands) for operands in calls]
+    def matmuls(calls):
+        return [fused_matmul(operands) for operands in calls]
 
     odd = [
         shaped(tokens=0),
@@ -173,12 +173,12 @@ def test_what_is_left_to_xla():
         shaped(inputs=2080),
         shaped(outputs=2049),
     ]
-    assert kernels_in(products, [*odd, shaped(outputs=512), shaped(dtype=jnp.float16)]) == 0
+    assert kernels_in(matmuls, [*odd, shaped(outputs=512), shaped(dtype=jnp.float16)]) == 0
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "model")
     divided = shaped(sharding=jax.NamedSharding(mesh, jax.P("model")))
-    assert kernels_in(products, [divided]) == 0
+    assert kernels_in(matmuls, [divided]) == 0
     own_shard = jax.shard_map(
-        products,
+        matmuls,
         mesh=mesh,
         in_specs=([Operands(jax.P(), jax.P("model"))],),
         out_specs=jax.P("model"),
@@ -187,10 +187,10 @@ def test_what_is_left_to_xla():
 
 
 def test_shapes_that_disagree_raise():
-    operands, product = make("one-token-gated")
+    operands, multiply = make("one-token-gated")
     for wrong in ({"matrix": np.tile(operands.matrix, 2)}, {"gain": operands.gain[:256]}):
         with pytest.raises((TypeError, ValueError), match=r"[Ii]ncompatible"):
-            kernels_in(product, operands._replace(**wrong))
+            kernels_in(multiply, operands._replace(**wrong))
 
 
 def test_a_model_lowers_for_a_mesh_and_has_gradients():
@@ -213,8 +213,8 @@ def test_a_model_lowers_for_a_mesh_and_has_gradients():
 def test_tiles_fit_shared_memory():
     shapes = itertools.product((2, 64), (64, 576, 1152, 4096), range(64, 14000, 64), (1, 2))
     for shape in shapes:
-        if tiling := tuning.choose_dense(*shape, H100):
+        if tiling := tuning.choose_gemm(*shape, H100):
             rows, bytes_a_row = shape[3] * tiling.columns, 2 * tiling.stages * tiling.depth
             assert (rows + target.MMA_ROWS + 1) * bytes_a_row + 2048 <= H100.shared_bytes
             # The parts are added up where the matrix was: four floats a thread for each's squares.
-            assert 4 * (target.MMA_ROWS * rows + 4 * 128 * tiling.parts) <= rows * bytes_a_row
+            assert 4 * (target.MMA_ROWS * rows + 4 * 128 * tiling.splits) <= rows * bytes_a_row

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pkvjax.attention.options import ScoreOptions
-from pkvjax.attention.xla.blocks import (
-    Blocks,
+from pkvjax.attention.xla.items import (
+    Items,
     filler,
-    fold_blocks,
+    fold_items,
     load_pages,
     load_tokens,
     matmul,
     score,
 )
-from pkvjax.attention.xla.tiling import Tiling, choose_tilings
+from pkvjax.attention.xla.tuning import Loop, choose_loops
 from pkvjax.pages.batch import Batch
 from pkvjax.pages.pool import KVPages, with_data
 
@@ -69,9 +69,9 @@ def backward(
         full(pages.data.shape, 0) if wants_pool else None,
         jax.tree.map(lambda x: full(x.shape, 0), options),
     )
-    for tiling in choose_tilings(q, pages, batch, options.window):
-        step = functools.partial(_step, per_token, pages, options, tiling)
-        grads = fold_blocks(step, grads, pages, batch, options.window, tiling)
+    for loop in choose_loops(q, pages, batch, options.window):
+        step = functools.partial(_step, per_token, pages, options, loop)
+        grads = fold_items(step, grads, pages, batch, options.window, loop)
 
     d_options = grads.options
     if options.sinks is not None:
@@ -85,15 +85,15 @@ def _step(
     per_token: _PerToken,
     pages: KVPages,
     options: ScoreOptions,
-    tiling: Tiling,
+    loop: Loop,
     grads: _Gradients,
-    blocks: Blocks,
+    items: Items,
 ) -> _Gradients:
-    q, d_out, lse, baseline = (load_tokens(x, blocks) for x in per_token)
-    q, d_out = q.astype(tiling.dtype), d_out.astype(tiling.dtype)
-    k, v = load_pages(pages, blocks, tiling.dtype)
+    q, d_out, lse, baseline = (load_tokens(x, items) for x in per_token)
+    q, d_out = q.astype(loop.dtype), d_out.astype(loop.dtype)
+    k, v = load_pages(pages, items, loop.dtype)
     logits, score_vjp = jax.vjp(
-        lambda products, options: score(products, options, pages, blocks),
+        lambda qk, options: score(qk, options, pages, items),
         matmul("bhtgd,bhkd->bhtgk", q, k),
         options,
     )
@@ -101,20 +101,20 @@ def _step(
     d_probs = matmul("bhtgd,bhkd->bhtgk", d_out, v)
     if pages.v_scale is not None:
         d_probs *= pages.v_scale[None, :, None, None, None]
-    d_products, d_options = score_vjp(probs * (d_probs - baseline[..., None]))
+    d_qk, d_options = score_vjp(probs * (d_probs - baseline[..., None]))
 
-    d_q = matmul("bhtgk,bhkd->bhtgd", d_products, k)
+    d_q = matmul("bhtgk,bhkd->bhtgd", d_qk, k)
     d_pool = grads.pool
     if d_pool is not None:
-        d_k = matmul("bhtgk,bhtgd->bhkd", d_products, q)
+        d_k = matmul("bhtgk,bhtgd->bhkd", d_qk, q)
         d_v = matmul("bhtgk,bhtgd->bhkd", probs, d_out)
-        d_kv = jnp.where(blocks.key_is_used[:, None, None, :, None], jnp.stack([d_k, d_v], 1), 0)
-        d_kv = d_kv.reshape(*d_kv.shape[:3], tiling.pages, pages.page_size, pages.head_dim)
-        d_pool = d_pool.at[blocks.page_ids].add(
+        d_kv = jnp.where(items.key_is_used[:, None, None, :, None], jnp.stack([d_k, d_v], 1), 0)
+        d_kv = d_kv.reshape(*d_kv.shape[:3], loop.pages, pages.page_size, pages.head_dim)
+        d_pool = d_pool.at[items.page_ids].add(
             jnp.moveaxis(d_kv, 3, 1), mode="drop", wrap_negative_indices=False
         )
     return _Gradients(
-        grads.q.at[blocks.token_ids].add(d_q.swapaxes(1, 2), mode="drop"),
+        grads.q.at[items.token_ids].add(d_q.swapaxes(1, 2), mode="drop"),
         d_pool,
         jax.tree.map(jnp.add, grads.options, d_options),
     )

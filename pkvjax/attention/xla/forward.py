@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pkvjax.attention.options import ScoreOptions
-from pkvjax.attention.xla.blocks import (
-    Blocks,
+from pkvjax.attention.xla.items import (
+    Items,
     filler,
-    fold_blocks,
+    fold_items,
     load_pages,
     load_tokens,
     matmul,
     score,
 )
-from pkvjax.attention.xla.tiling import Tiling, choose_tilings
+from pkvjax.attention.xla.tuning import Loop, choose_loops
 from pkvjax.pages.batch import Batch
 from pkvjax.pages.pool import KVPages
 
@@ -50,17 +50,17 @@ def attend(
     full = filler(q, pages, batch, options)
     # Starting from q rather than zeros stops XLA from allocating every layer's output up front.
     out, lse = grouped.astype(jnp.float32) + full((), 0), full(grouped.shape[:-1], -jnp.inf)
-    for tiling in choose_tilings(q, pages, batch, options.window):
-        shape = (1, heads, tiling.tokens, group)
+    for loop in choose_loops(q, pages, batch, options.window):
+        shape = (1, heads, loop.tokens, group)
         nothing = _Partial(
             jnp.full_like(batch.q_lens, -1, shape=(1,)),
             full(shape, _LOWEST),
             full(shape, 0),
             full((*shape, head_dim), 0),
         )
-        step = functools.partial(_step, grouped, pages, options, tiling)
+        step = functools.partial(_step, grouped, pages, options, loop)
         state = _State(out, lse, nothing)
-        out, lse, _ = fold_blocks(step, state, pages, batch, options.window, tiling)
+        out, lse, _ = fold_items(step, state, pages, batch, options.window, loop)
 
     if pages.v_scale is not None:
         out *= pages.v_scale[None, :, None, None]
@@ -77,20 +77,20 @@ def _step(
     q: Float[Array, "tokens h g d"],
     pages: KVPages,
     options: ScoreOptions,
-    tiling: Tiling,
+    loop: Loop,
     state: _State,
-    blocks: Blocks,
+    items: Items,
 ) -> _State:
-    k, v = load_pages(pages, blocks, tiling.dtype)
-    logits = score(matmul("bhtgd,bhkd->bhtgk", load_tokens(q, blocks), k), options, pages, blocks)
+    k, v = load_pages(pages, items, loop.dtype)
+    logits = score(matmul("bhtgd,bhkd->bhtgk", load_tokens(q, items), k), options, pages, items)
     peak = logits.max(axis=-1, initial=_LOWEST)
     weights = jnp.exp(logits - peak[..., None])
-    new = _Partial(blocks.tile, peak, weights.sum(axis=-1), matmul("bhtgk,bhkd->bhtgd", weights, v))
+    new = _Partial(items.tile, peak, weights.sum(axis=-1), matmul("bhtgk,bhkd->bhtgd", weights, v))
     merged = _merge_by_tile(state.unfinished, new)
 
     out = merged.values / merged.total[..., None]
     lse = merged.peak + jnp.log(merged.total)
-    finished = jnp.where(blocks.ends_tile[:, None], blocks.token_ids, len(q))
+    finished = jnp.where(items.ends_tile[:, None], items.token_ids, len(q))
     return _State(
         state.out.at[finished].set(out.swapaxes(1, 2), mode="drop"),
         state.lse.at[finished].set(lse.swapaxes(1, 2), mode="drop"),

@@ -18,15 +18,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreOptions
-from pkvjax.attention.xla.tiling import Tiling
-from pkvjax.pages.batch import Batch, count_ended, spread
+from pkvjax.attention.xla.tuning import Loop
+from pkvjax.pages.batch import Batch, count_ended, ragged_indices
 from pkvjax.pages.pool import KVPages
 
 Carry = TypeVar("Carry")
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocks:
+class Items:
     """The blocks of one step. Where a tile has no token, the id is out of range."""
 
     tile: Int[Array, " b"]
@@ -45,53 +45,53 @@ class _Tiles(NamedTuple):
     first_position: Int[Array, " tiles"]
     first_key: Int[Array, " tiles"]
     last_key: Int[Array, " tiles"]
-    first_block: Int[Array, " tiles"]
-    end_block: Int[Array, " tiles"]
+    first_item: Int[Array, " tiles"]
+    end_item: Int[Array, " tiles"]
 
 
-def fold_blocks(
-    step: Callable[[Carry, Blocks], Carry],
+def fold_items(
+    step: Callable[[Carry, Items], Carry],
     carry: Carry,
     pages: KVPages,
     batch: Batch,
     window: int | None,
-    tiling: Tiling,
+    loop: Loop,
 ) -> Carry:
     """Runs `step` over all blocks of the rows that `tiling` takes, in order."""
-    tiles = _cut_tiles(batch, pages.page_size, window, tiling)
+    tiles = _cut_tiles(batch, pages.page_size, window, loop)
     table = jnp.stack(tiles, axis=1)
 
     def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         start, carry = state
-        ids = start + jnp.arange(tiling.blocks, dtype=jnp.int32)
-        tile = count_ended(tiles.end_block, ids, "compare_all")
+        ids = start + jnp.arange(loop.items, dtype=jnp.int32)
+        tile = count_ended(tiles.end_item, ids, "compare_all")
         chosen = _Tiles(*jnp.take(table, tile, axis=0, mode="clip").T)
-        blocks = _describe(ids, tile, chosen, pages, batch, window, tiling)
-        return start + tiling.blocks, step(carry, blocks)
+        items = _describe(ids, tile, chosen, pages, batch, window, loop)
+        return start + loop.items, step(carry, items)
 
-    num_blocks = tiles.end_block[-1]
-    start = varying_alike((jnp.int32(0), carry), num_blocks)
-    return jax.lax.while_loop(lambda state: state[0] < num_blocks, body, start)[1]
+    num_items = tiles.end_item[-1]
+    start = varying_alike((jnp.int32(0), carry), num_items)
+    return jax.lax.while_loop(lambda state: state[0] < num_items, body, start)[1]
 
 
-def _cut_tiles(batch: Batch, page_size: int, window: int | None, tiling: Tiling) -> _Tiles:
+def _cut_tiles(batch: Batch, page_size: int, window: int | None, loop: Loop) -> _Tiles:
     q_lens = jnp.maximum(batch.q_lens, 0)
     prefix_lens = jnp.maximum(batch.kv_lens, 0) - q_lens
     q_lens = jnp.minimum(q_lens, batch.num_tokens)
     starts = jnp.cumsum(q_lens, dtype=jnp.int32) - q_lens
     # Cutting an overlong row short keeps it from using up the tiles of the rows after it.
     q_lens = jnp.minimum(q_lens, batch.max_q_len)
-    q_lens = jnp.where((tiling.shortest <= q_lens) & (q_lens <= tiling.longest), q_lens, 0)
+    q_lens = jnp.where((loop.shortest <= q_lens) & (q_lens <= loop.longest), q_lens, 0)
 
-    row, index, is_real = spread(-(-q_lens // tiling.tokens), tiling.max_tiles)
-    offset = index * tiling.tokens
-    size = jnp.minimum(q_lens[row] - offset, tiling.tokens)
+    row, index, is_real = ragged_indices(-(-q_lens // loop.tokens), loop.max_tiles)
+    offset = index * loop.tokens
+    size = jnp.minimum(q_lens[row] - offset, loop.tokens)
     first_position = prefix_lens[row] + offset
     first_key = jnp.maximum(first_position, window - 1) - (window - 1) if window else 0 * row
     last_key = jnp.minimum(first_position + size, batch.block_tables.shape[1] * page_size) - 1
-    num_chunks = (last_key // page_size - first_key // page_size) // tiling.pages + 1
+    num_chunks = (last_key // page_size - first_key // page_size) // loop.pages + 1
     num_chunks = jnp.where(is_real & (first_key <= last_key), num_chunks, 0)
-    end_block = jnp.cumsum(num_chunks, dtype=jnp.int32)
+    end_item = jnp.cumsum(num_chunks, dtype=jnp.int32)
     return _Tiles(
         row=row,
         first_token=starts[row] + offset,
@@ -99,8 +99,8 @@ def _cut_tiles(batch: Batch, page_size: int, window: int | None, tiling: Tiling)
         first_position=first_position,
         first_key=first_key,
         last_key=last_key,
-        first_block=end_block - num_chunks,
-        end_block=end_block,
+        first_item=end_item - num_chunks,
+        end_item=end_item,
     )
 
 
@@ -111,28 +111,28 @@ def _describe(
     pages: KVPages,
     batch: Batch,
     window: int | None,
-    tiling: Tiling,
-) -> Blocks:
+    loop: Loop,
+) -> Items:
     def count_from(first: Array, size: int) -> Array:
         return first[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
 
-    is_real = (ids < tiles.end_block)[:, None]
-    token_ids = count_from(tiles.first_token, tiling.tokens)
+    is_real = (ids < tiles.end_item)[:, None]
+    token_ids = count_from(tiles.first_token, loop.tokens)
     has_token = is_real & (token_ids < (tiles.first_token + tiles.size)[:, None])
 
-    first_column = tiles.first_key // pages.page_size + (ids - tiles.first_block) * tiling.pages
-    columns = count_from(first_column, tiling.pages)
+    first_column = tiles.first_key // pages.page_size + (ids - tiles.first_item) * loop.pages
+    columns = count_from(first_column, loop.pages)
     page_ids = batch.block_tables.at[tiles.row[:, None], columns].get(mode="clip")
-    keys = count_from(first_column * pages.page_size, tiling.pages * pages.page_size)
+    keys = count_from(first_column * pages.page_size, loop.pages * pages.page_size)
     key_is_used = is_real & (tiles.first_key[:, None] <= keys) & (keys <= tiles.last_key[:, None])
 
-    distance = keys[:, None, :] - count_from(tiles.first_position, tiling.tokens)[:, :, None]
+    distance = keys[:, None, :] - count_from(tiles.first_position, loop.tokens)[:, :, None]
     visible = has_token[:, :, None] & key_is_used[:, None, :] & (distance <= 0)
     if window:
         visible &= distance > -window
-    return Blocks(
+    return Items(
         tile=tile,
-        ends_tile=ids == tiles.end_block - 1,
+        ends_tile=ids == tiles.end_item - 1,
         token_ids=jnp.where(has_token, token_ids, batch.num_tokens),
         page_ids=page_ids,
         key_is_used=key_is_used,
@@ -141,17 +141,17 @@ def _describe(
     )
 
 
-def load_tokens(x: Float[Array, "tokens h ..."], blocks: Blocks) -> Float[Array, "b h t ..."]:
+def load_tokens(x: Float[Array, "tokens h ..."], items: Items) -> Float[Array, "b h t ..."]:
     """Each block's part of a per-token array, with zeros where it has no token."""
-    return jnp.take(x, blocks.token_ids, axis=0, mode="fill", fill_value=0).swapaxes(1, 2)
+    return jnp.take(x, items.token_ids, axis=0, mode="fill", fill_value=0).swapaxes(1, 2)
 
 
 def load_pages(
-    pages: KVPages, blocks: Blocks, dtype: Any
+    pages: KVPages, items: Items, dtype: Any
 ) -> tuple[Float[Array, "b h k d"], Float[Array, "b h k d"]]:
     """Each block's keys and values, unscaled, with zeros in the slots that its tile cannot see."""
     # Without the barrier XLA's CPU back end widens the whole of a narrow pool ahead of the loop.
-    data, page_ids = jax.lax.optimization_barrier((pages.data, blocks.page_ids))
+    data, page_ids = jax.lax.optimization_barrier((pages.data, items.page_ids))
 
     def load(half: int) -> Array:
         chunks = jax.lax.gather(
@@ -164,7 +164,7 @@ def load_pages(
             mode="clip",
         )
         chunks = chunks.reshape(len(page_ids), pages.num_kv_heads, -1, pages.head_dim)
-        return jnp.where(blocks.key_is_used[:, None, :, None], chunks.astype(dtype), 0)
+        return jnp.where(items.key_is_used[:, None, :, None], chunks.astype(dtype), 0)
 
     return load(0), load(1)
 
@@ -178,18 +178,18 @@ def matmul(spec: str, a: Array, b: Array) -> Array:
 
 
 def score(
-    products: Float[Array, "b h t g k"], options: ScoreOptions, pages: KVPages, blocks: Blocks
+    qk: Float[Array, "b h t g k"], options: ScoreOptions, pages: KVPages, items: Items
 ) -> Float[Array, "b h t g k"]:
     """Turns the products q.k into logits, which are -inf where the key is not visible."""
-    scores = products * options.scale
+    scores = qk * options.scale
     if pages.k_scale is not None:
         scores *= pages.k_scale[None, :, None, None, None]
     if options.soft_cap is not None:
         scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
     if options.alibi_slopes is not None:
         slopes = options.alibi_slopes.reshape(1, pages.num_kv_heads, 1, -1, 1)
-        scores += slopes * blocks.distance[:, None, :, None, :].astype(jnp.float32)
-    return jnp.where(blocks.visible[:, None, :, None, :], scores, -jnp.inf)
+        scores += slopes * items.distance[:, None, :, None, :].astype(jnp.float32)
+    return jnp.where(items.visible[:, None, :, None, :], scores, -jnp.inf)
 
 
 def filler(*inputs: Any) -> Callable[[tuple[int, ...], float], Array]:

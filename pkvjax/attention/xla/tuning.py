@@ -9,14 +9,14 @@ from pkvjax.pages.batch import Batch
 from pkvjax.pages.pool import FP8, KVPages
 
 
-class Tiling(NamedTuple):
+class Loop(NamedTuple):
     """One loop over the rows that bring from `shortest` to `longest` new tokens."""
 
     shortest: int
     longest: int
     tokens: int  # in a tile
     pages: int  # in a chunk
-    blocks: int  # in a step
+    items: int  # in a step
     max_tiles: int
     dtype: Any  # of the operands of matrix products
 
@@ -26,8 +26,8 @@ class _Budget(NamedTuple):
     decode_keys: int  # in a chunk, for tiles of one token
     prefill_keys: int
     step_elements: int  # keys, values and scores
-    step_blocks: int
-    blocks_per_tile: int  # so that a few short rows do not pay for a full step
+    step_items: int
+    items_per_tile: int  # so that a few short rows do not pay for a full step
     has_narrow_matmul: bool
 
 
@@ -39,16 +39,16 @@ _ACCELERATOR = _Budget(512, 256, 512, 2**25, 64, 32, True)
 _MIN_TILE_FILL = 1 / 16
 
 
-def choose_tilings(
+def choose_loops(
     q: jax.Array, pages: KVPages, batch: Batch, window: int | None
-) -> tuple[Tiling, ...]:
+) -> tuple[Loop, ...]:
     """The loops that between them take every row: one, or two if decode rows may be mixed in."""
     budget = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     rows, width = batch.block_tables.shape
     group = q.shape[1] // pages.num_kv_heads
     narrow = budget.has_narrow_matmul and pages.dtype in (q.dtype, FP8)
 
-    def tiling(shortest: int, longest: int, tokens: int) -> Tiling:
+    def loop(shortest: int, longest: int, tokens: int) -> Loop:
         max_tiles = min(
             rows * -(-longest // tokens),
             batch.num_tokens // shortest,
@@ -60,16 +60,16 @@ def choose_tilings(
         keys = budget.decode_keys if tokens == 1 else budget.prefill_keys
         chunk = min(max(keys // pages.page_size, 1), reach)
         per_key = pages.num_kv_heads * (2 * pages.head_dim + tokens * group)
-        blocks = min(
+        items = min(
             max(budget.step_elements // (chunk * pages.page_size * per_key), 1),
-            budget.step_blocks,
-            max_tiles * min(-(-reach // chunk), budget.blocks_per_tile),
+            budget.step_items,
+            max_tiles * min(-(-reach // chunk), budget.items_per_tile),
         )
         dtype = q.dtype if narrow else jnp.dtype(jnp.float32)
-        return Tiling(shortest, longest, tokens, chunk, blocks, max_tiles, dtype)
+        return Loop(shortest, longest, tokens, chunk, items, max_tiles, dtype)
 
     tokens = min(max(budget.tile_queries // group, 1), batch.max_q_len)
     short = int(tokens * _MIN_TILE_FILL)
     if rows == 1 or short == 0:
-        return (tiling(1, batch.max_q_len, tokens),)
-    return tiling(1, short, 1), tiling(short + 1, batch.max_q_len, tokens)
+        return (loop(1, batch.max_q_len, tokens),)
+    return loop(1, short, 1), loop(short + 1, batch.max_q_len, tokens)
