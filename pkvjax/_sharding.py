@@ -34,7 +34,10 @@ class Split:
 
     @classmethod
     def of_pool(cls, pool: jax.Array, *others: Any) -> Self | None:
-        """As much as is certain, or None if that is nothing. `others` may supply the mesh."""
+        """The split over those axes on which the pool's sharding is known, or None if none is.
+
+        If the pool's type shows no mesh, that of one of `others` is used.
+        """
         mesh = _mesh_of(pool, *others)
         if mesh.empty:
             return None
@@ -54,9 +57,10 @@ class Split:
 
     @classmethod
     def over_auto_axes(cls, pool: jax.Array, *others: Any) -> Self | None:
-        """A split that gathers nothing if the pool's heads are divided or whole.
+        """The split to use on Auto axes, where a traced pool does not show its sharding.
 
-        There is one only while `open_axes` has at most one axis.
+        It causes no all-gather, whether the pool's heads turn out to be divided or whole. That
+        holds only if `open_axes` finds at most one axis.
         """
         mesh = _mesh_of(pool, *others)
         over = open_axes(pool, *others)

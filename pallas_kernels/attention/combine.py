@@ -1,4 +1,4 @@
-"""The kernel that finishes a call: it merges split tiles and zeroes the padding tokens."""
+"""The combine kernel: it reduces each tile's KV splits, and zeroes the padding tokens."""
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def run(
     columns = pl.cdiv(problem.head_dim, 128) * 128
     layout = contiguous(columns, vector=4)
     per_query = layout.reduce(1)
-    # The time goes to latency, so many parts are read at once.
+    # This kernel is bound by latency, so it reads many splits at once.
     at_once = 2304 // columns
     grid = (len(schedule.combines), min(pl.cdiv(size, _QUERIES), _MAX_THREAD_BLOCKS))
     out_ref = jax.new_ref(outputs.out)

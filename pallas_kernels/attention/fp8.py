@@ -1,4 +1,4 @@
-"""Widens e4m3 keys and values to the queries' dtype. Every e4m3 value fits both exactly."""
+"""Dequantizes e4m3 keys and values to the queries' dtype. Every e4m3 value fits both exactly."""
 
 import jax.numpy as jnp
 from jax import lax

@@ -1,17 +1,17 @@
 """The Hopper kernel: decode, prefill and any mix of them, on TMA and `wgmma`.
 
-One thread block stays on each multiprocessor and works through items of the schedule. Its
-warpgroups have one role each, and all follow the same items:
+It is persistent and warp-specialised. One thread block stays on each multiprocessor and works
+through items of the schedule. Its warpgroups have one role each, and all follow the same items:
 
-    role       waits for                     arrives at
-    fetcher    a free stage of the ring      `full`, as its copies land; `announced`
-    widener    fp8 `full`, 16-bit `free`     fp8 `free`, 16-bit `full`  (fp8 pools only)
-    consumer   `full`; `scrubbed`            `free`; `scrubbed` (the first consumer)
+    role          waits for                     arrives at
+    producer      `empty`                       `full`, as its copies land; `announced`
+    dequantizer   fp8 `full`, 16-bit `empty`    fp8 `empty`, 16-bit `full`  (fp8 pools only)
+    consumer      `full`; `zeroed`              `empty`; `zeroed` (the first consumer)
 
-Where items come from a queue, everyone waits for `announced` to learn the next one.
+Where items come from the work queue, every role waits for `announced` to learn the next one.
 
-A consumer owns 64 queries. It starts q.k for one block and the weighted sum for the block
-before, and does the softmax while the latter runs.
+A consumer owns 64 queries. In each step it issues q.k for one KV tile and the weighted sum of
+values for the tile before, and computes the softmax while that second matmul runs.
 """
 
 import dataclasses
@@ -38,8 +38,8 @@ from pallas_kernels.common.layouts import ACCUMULATOR, filled, swizzled
 from pallas_kernels.common.target import MMA_ROWS
 from pallas_kernels.common.types import Ref
 
-# By the number of consumers and wideners: a thread's registers in a consumer, a widener and the
-# fetcher. A lone consumer and the fetcher both get the most without asking.
+# For each count of (consumers, dequantizers): the registers of a thread in (a consumer, a
+# dequantizer, the producer). (1, 0) is absent, as two warpgroups both get the maximum by default.
 _REGISTERS = {
     (2, 0): (240, 0, 24),
     (1, 1): (240, 168, 96),
@@ -52,8 +52,8 @@ class _Shared(NamedTuple):
     q: Ref  # each consumer's queries, and at the end of an item its output
     ring: Ring
     fp8_ring: Ring | None
-    zeroed: Ref  # the first consumer has zeroed the ragged edge of a block of V
-    tickets: Ref  # places in the queue that the fetcher has drawn
+    zeroed: Ref  # the first consumer has zeroed the ragged edge of a tile of V
+    tickets: Ref  # places in the queue that the producer has drawn
     announced: Ref
 
 
@@ -71,7 +71,7 @@ class _Kernel:
     tiling: Tiling
     inputs: Inputs
     outputs: Outputs
-    counter: Ref | None  # of the items taken from the queue; None in a fixed schedule
+    counter: Ref | None  # of the items taken from the queue; None if there is no queue
     shared: _Shared
 
     def start(self) -> _Cursor:
@@ -79,7 +79,7 @@ class _Kernel:
         return _Cursor(item, jnp.int32(0), jnp.int32(0))
 
     def advance(self, cursor: _Cursor, *, draw: bool = False) -> _Cursor:
-        """Moves on to the worker's next item. One warpgroup draws it and the others listen."""
+        """Moves on to the worker's next item. With a queue, the warpgroup that draws tells the rest."""
         line = cursor.item.successor
         if self.counter is not None:
             box = rem(cursor.items_done, self.shared.tickets.shape[0])
@@ -110,7 +110,7 @@ class _Kernel:
                 fetch(cursor.steps_done)
                 return following
             fetch(cursor.steps_done)
-            return self.advance(cursor, draw=True)  # late, so that work goes to who is free
+            return self.advance(cursor, draw=True)  # late, so that an idle worker gets the item
 
         written = self.each_item(work, self.start()).steps_done
         plgpu.warp_map(lambda warp: ring.drain(lax.div(warp, jnp.int32(2)), written))
@@ -143,7 +143,7 @@ class _Kernel:
         plgpu.commit_smem()
 
     def values(self, me: Ints, cursor: _Cursor, step: Ints, *, last: bool) -> Ref:
-        """A block of V, with zeros for what the row cannot see: 0 x NaN would be NaN."""
+        """A tile of V, with zeros for what the row cannot see: 0 x NaN would be NaN."""
         item, ring, n = cursor.item, self.shared.ring, cursor.steps_done + step
         values = ring.buffer(V, n)
         if not last and self.problem.window is None:
@@ -197,8 +197,8 @@ class _Kernel:
                 lazy = softmax.weigh_lazily(
                     state, softmax.scores(qk, item.origin + step * tiling.keys)
                 )
-                # This wait also ends a basic block. Without that the assembler moves the wait
-                # for the weighted sum ahead of the softmax, and the overlap is lost.
+                # This wait is also a branch, across which ptxas moves nothing. Without it ptxas
+                # waits for the weighted sum before the softmax, and the two no longer overlap.
                 ring.wait(V, n + step)
                 return lazy, total[...]
 
@@ -220,14 +220,14 @@ class _Kernel:
         state, weights, _ = softmax.weigh(softmax.start(), softmax.scores(qk, item.origin))
         ring.wait(V, n)
         carry = (state, weights, filled((MMA_ROWS, problem.head_dim), 0.0, ACCUMULATOR))
-        # A consumer without queries, as beside a decode row, leaves the tensor cores to the rest.
+        # A decode row gives the second consumer no queries, so it skips its matmuls.
         busy_until = jnp.where(me * MMA_ROWS < item.queries, steps, 1)
         state, weights, weighted = lax.fori_loop(1, busy_until, next_step, carry)
         if tiling.consumers > 1:
             pl.loop(busy_until, steps)(skip_step)
 
         following = self.advance(cursor)
-        next_queries = self.load_queries(me, following.item)  # they arrive during the last product
+        next_queries = self.load_queries(me, following.item)  # hidden behind the last matmul
         values = self.values(me, cursor, steps - 1, last=True)
         weighted = pl.run_state(lambda total: plgpu.wgmma(total, weights, values))(
             plgpu.ACC.init(weighted)
@@ -251,7 +251,7 @@ def _ring(shape: tuple[int, ...], dtype: Any, writers: int, readers: int, **opti
 def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) -> Outputs:
     consumers, dequantizers, dim = tiling.consumers, tiling.dequantizers, problem.head_dim
     copies = tiling.keys // piece_size(problem, tiling)
-    # The fetcher is never more items ahead than there are stages to fill.
+    # The producer is never more items ahead than there are stages to fill.
     boxes = tiling.stages + tiling.fp8_stages + 2
     transforms = swizzled(dim)
     scratch = _Shared(
@@ -278,7 +278,8 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         outputs, shared = Outputs(*rest[:-1]), rest[-1]
         kernel = _Kernel(problem, tiling, inputs, outputs, counter, shared)
         me = lax.axis_index("warpgroup")
-        # This kernel may start before the one ahead of it has ended, and so may the merge.
+        # Programmatic dependent launch: this kernel may have started before the previous one
+        # ended, so it waits for that one's results. It then lets the combine kernel start early.
         plgpu.griddepcontrol_wait()
         plgpu.griddepcontrol_launch_dependents()
 

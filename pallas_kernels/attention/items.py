@@ -17,7 +17,7 @@ from pallas_kernels.common.types import Ref
 
 
 def piece_size(problem: Problem, tiling: Tiling) -> int:
-    """The keys in one copy: a page, or an aligned part of a large one."""
+    """The keys in one TMA copy: a page, or an aligned part of a large one."""
     return math.gcd(problem.page_size, tiling.keys // 2)
 
 
@@ -30,12 +30,12 @@ class Item(NamedTuple):
     prefix: Ints  # the position of the row's first new token
     first_query: Ints
     queries: Ints
-    origin: Ints  # the key at which the first block starts
+    origin: Ints  # the key at which the first KV tile starts
     key_start: Ints  # memory outside key_start..key_stop may hold anything
     key_stop: Ints
-    split: Ints  # 0 for the item that holds the tile's first keys
+    split: Ints  # which of the tile's splits this is; 0 holds its first keys
     slot: Ints  # where the partial result goes, or -1 if the tile is not split
-    successor: Ints  # the worker's next line, in a fixed schedule
+    successor: Ints  # the worker's next line, in a stream-K schedule
 
     @classmethod
     def read(cls, table: Ref, line: Ints) -> "Item":
@@ -45,7 +45,7 @@ class Item(NamedTuple):
         return jnp.stack(jnp.broadcast_arrays(*self), axis=1).astype(jnp.int32)
 
     def steps(self, tiling: Tiling) -> Ints:
-        """Blocks of keys. Without keys there is one, wholly masked, so nothing special-cases it."""
+        """The number of KV tiles. An item without keys has one, wholly masked."""
         return jnp.maximum(cdiv(self.key_stop - self.origin, tiling.keys), 1)
 
     def position(self, problem: Problem, query: Ints | int) -> Ints:

@@ -1,4 +1,4 @@
-"""The entry point, which schedules the work, runs a kernel, and merges what was split."""
+"""The entry point, which schedules the work, runs a kernel, and combines the splits."""
 
 import functools
 

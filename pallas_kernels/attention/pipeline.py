@@ -1,4 +1,4 @@
-"""Hopper's supply of keys and values: rings in shared memory, and the threads that fill them."""
+"""Hopper's pipeline of K and V: ring buffers in shared memory, and the warps that fill them."""
 
 from typing import NamedTuple
 
@@ -18,9 +18,10 @@ K, V = 0, 1
 
 
 class Ring(NamedTuple):
-    """Blocks of K and of V on their way from a writer to its readers.
+    """Tiles of K and of V on their way from a writer to its readers.
 
-    Both sides count the blocks that they have handled; block `n` lies in stage `n % stages`.
+    Both sides count the KV tiles that they have handled, and tile `n` lies in stage `n % stages`.
+    `half` is `K` or `V`, which have stages and barriers of their own.
     """
 
     buffers: Ref  # [2 * stages, keys, head_dim]
@@ -35,7 +36,7 @@ class Ring(NamedTuple):
         return half * self.stages + rem(n, self.stages)
 
     def claim(self, half: Ints | int, n: Ints) -> Ints:
-        """Waits until block `n` may be written."""
+        """Waits until KV tile `n` may be written."""
         stage = self.stage(half, n)
         pl.when(n >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))
         return stage
@@ -44,7 +45,7 @@ class Ring(NamedTuple):
         return self.buffers.at[self.stage(half, n)]
 
     def wait(self, half: Ints | int, n: Ints) -> Ref:
-        """Waits until block `n` is there."""
+        """Waits until KV tile `n` is there."""
         plgpu.barrier_wait(self.full.at[self.stage(half, n)])
         return self.buffer(half, n)
 
@@ -62,10 +63,10 @@ class Ring(NamedTuple):
 def fetch(
     problem: Problem, tiling: Tiling, inputs: Inputs, ring: Ring, item: Item, n: Ints
 ) -> None:
-    """Copies an item's pages into the ring, from block `n` on. Two warps take K, and two V."""
+    """Copies an item's pages into the ring, from KV tile `n` on. Two warps take K, and two V."""
     piece = piece_size(problem, tiling)
     pieces = tiling.keys // piece // 2  # for each warp
-    # The copy engine fills what lies outside the pool with zeros, and reads no memory for it.
+    # TMA fills what lies outside the pool with zeros, and reads no memory for it.
     outside = inputs.pool.shape[0]
     steps = item.steps(tiling)
 
@@ -84,7 +85,7 @@ def fetch(
         @pl.loop(0, steps)
         def _(step: Ints) -> None:
             first_key = item.origin + step * tiling.keys + offset
-            # Reading the table first hides its latency behind the wait for a free stage.
+            # Reading the table first hides its latency behind the wait for an empty stage.
             sources = [source(first_key + i * piece) for i in range(pieces)]
             stage = ring.claim(half, n + step)
             for i, (slab, within) in enumerate(sources):
@@ -96,7 +97,7 @@ def fetch(
 
 
 def dequantize(fp8_ring: Ring, ring: Ring, half: Ints | int, n: Ints) -> None:
-    """Moves block `n` from the fp8 ring to the 16-bit one."""
+    """Moves KV tile `n` from the fp8 ring to the 16-bit one."""
     source = fp8_ring.wait(half, n)
     stage = ring.claim(half, n)
     fp8.dequantize_tile(source, ring.buffers.at[stage])

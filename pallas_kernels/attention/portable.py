@@ -36,7 +36,7 @@ class _Kernel:
     v: Ref
 
     def locate(self, item: Item, step: Ints | int) -> Ints:
-        """Where in the pool each key of a block lies, or -1 if it is not to be read."""
+        """Where in the pool each key of a KV tile lies, or -1 if it is not to be read."""
         problem, layout = self.problem, tiles.queries_layout(self.problem)
         key = row_numbers(self.tiling.keys, layout) + (item.origin + step * self.tiling.keys)
         seen = (key >= item.key_start) & (key < item.key_stop)
@@ -123,7 +123,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         paged_attention,
         out_type=tuple(out_types),
         scratch_types=[q, ring, ring],
-        # A queue gets a thread block for each line, and the hardware hands them out.
+        # A work queue gets a thread block for each line, and the hardware schedules them.
         grid=(tiling.workers if tiling.one_query_tile else len(inputs.schedule.items),),
         grid_names=("worker",),
         compiler_params=ptx.COMPILER_PARAMS,

@@ -40,7 +40,8 @@ class Schedule(NamedTuple):
     """Worker `w` starts at line `w` of `items`, and the last line is always empty."""
 
     items: Ref  # [lines, fields of an Item]
-    # Likewise, for each split tile, but `slot` is its first and `part` counts its parts.
+    # A line for each tile that is split. Here `slot` is the first of the tile's slots, and `split`
+    # is the number of its splits.
     combines: Ref
     real_tokens: Ref  # [1]; the rest of the token axis is padding
 
@@ -51,17 +52,17 @@ class Inputs(NamedTuple):
     q: Ref  # [tokens * q_heads, head_dim]
     pool: Ref  # [pages * 2 * kv_heads, page_size, head_dim]
     block_tables: Ref  # [rows * width]
-    # The merge kernel reads its part of this without waiting for the kernel just before it, so
-    # all of it must be an input here, and thereby be finished earlier.
+    # The combine kernel reads `combines` and `real_tokens` before it waits for the attention
+    # kernel. As inputs of the attention kernel, which does not use them, they are complete by then.
     schedule: Schedule
-    scale: Ref | None  # [kv_heads], with K's scale folded in
+    scale: Ref | None  # [kv_heads], the softmax scale times K's fp8 scale
     v_scale: Ref | None  # [kv_heads]
     alibi_slopes: Ref | None  # [q_heads]
     sinks: Ref | None  # [q_heads]
 
 
 class Outputs(NamedTuple):
-    """What a kernel writes. A split tile leaves partial results for the merge kernel."""
+    """What a kernel writes. A split tile leaves partial results for the combine kernel."""
 
     out: Ref  # [tokens * q_heads, head_dim]
     lse: Ref | None  # [tokens * q_heads]

@@ -18,9 +18,9 @@ from pallas_kernels.common.integers import Ints, cdiv, div, rem
 from pallas_kernels.common.target import MMA_ROWS
 
 _SLOTS_PER_WORKER = 4  # bounds the workspace for partial results
-_ITEM_COST = 1.0  # of starting and finishing an item, in blocks of keys
-_SPLIT_COST = 1.5  # of writing and merging a partial result, likewise
-_MIN_SPLIT = 2  # blocks; shorter parts cost more than they save
+_ITEM_COST = 1.0  # of starting and finishing an item, in KV tiles
+_SPLIT_COST = 1.5  # of writing and combining a partial result, in KV tiles
+_MIN_SPLIT = 2  # in KV tiles; shorter splits cost more than they save
 
 
 class _Rows(NamedTuple):
@@ -65,7 +65,7 @@ def _tile(problem: Problem, tiling: Tiling, rows: _Rows, kv_head: Ints, first_qu
 
 
 def _cut(item: Item, tiling: Tiling, first_step: Ints, steps: Ints) -> Item:
-    """Narrows a tile to some of its blocks of keys."""
+    """Narrows an item to `steps` of its KV tiles."""
     origin = item.origin + first_step * tiling.keys
     return item._replace(
         origin=origin,
@@ -75,10 +75,11 @@ def _cut(item: Item, tiling: Tiling, first_step: Ints, steps: Ints) -> Item:
 
 
 def _stream_k(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints, int]:
-    """Lays all blocks of keys end to end and gives each worker an equal run of them.
+    """Stream-K: lays the KV tiles of all rows and heads end to end, and shares them out equally.
 
-    A run cuts at most its first and last tile. Lines `0..workers` start at the cuts; line
-    `workers + t` starts at the beginning of tile `t`, and is reached from the line before it.
+    Only the first and the last query tile of a worker's share can be split. Line `w` is where
+    worker `w` starts, which may be in the middle of a query tile's keys. Line `workers + t` is the
+    beginning of query tile `t`, and is the successor of the item that finishes tile `t - 1`.
     """
     workers, heads = tiling.workers, problem.kv_heads
     max_tiles = min(rows.row.size, problem.tokens) * heads
@@ -117,10 +118,11 @@ def _stream_k(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, Ints
 
 
 def _choose_splits(tiling: Tiling, tiles: Ints, longest: Ints, mean: Array, slots: int) -> Ints:
-    """How many parts to cut each row's tiles into, so that the last worker finishes soonest."""
+    """The number of KV splits for each row's tiles with which the last worker finishes soonest."""
     workers = tiling.workers
     share = (tiles * mean).sum() / workers
-    # Candidates for the longest part. Just above a share's fractions, the rounds come out even.
+    # Candidates for the longest split, as fractions of a worker's share. Those just above 1, 1/2,
+    # 1/3 and 1/4 let every worker take the same number of items.
     fractions = np.array([np.inf, 1.5, 1.04, 0.7, 0.52, 0.35, 0.26], np.float32)
     limit = jnp.maximum(jnp.maximum(share, 1) * fractions, _MIN_SPLIT)[:, None]
     splits = jnp.maximum(jnp.ceil(longest[None] / limit), 1)
@@ -134,10 +136,10 @@ def _choose_splits(tiling: Tiling, tiles: Ints, longest: Ints, mean: Array, slot
 
 
 def _interleave(line: Ints, prefill: Ints, decode: Ints) -> Ints:
-    """Reorders `wide` items followed by `narrow` ones so that the two kinds alternate evenly.
+    """Reorders `prefill` items followed by `decode` items so that the two kinds alternate.
 
-    Prefill tiles are bound by arithmetic and decode rows by memory: in flight together, they
-    use both. A tenth of the narrow ones, which are quicker, is kept to level the finish.
+    Prefill is bound by arithmetic and decode by memory, so running them together uses both. A
+    tenth of the decode items, which are shorter, stay at the end so that workers finish together.
     """
     rate = (0.9 * 256 * decode / jnp.maximum(prefill + decode, 1)).astype(jnp.int32)
 
@@ -178,7 +180,7 @@ def _work_queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, In
     rank = _interleave(line, total - decode, decode)
     row = _locate(item_ends, rank)
     count, row_splits = jnp.maximum(_take(tiles, row), 1), _take(splits, row)
-    # Within a row: head by head, then part by part, then from the last tile to the first.
+    # Within a row: head by head, then split by split, then from the last tile to the first.
     index = rank - _take(item_ends - items, row)
     head, split = div(index, count * row_splits), rem(div(index, count), row_splits)
     tile = count - 1 - rem(index, count)
@@ -192,7 +194,7 @@ def _work_queue(problem: Problem, tiling: Tiling, rows: _Rows) -> tuple[Ints, In
         successor=line[-1],
     )
 
-    # Each split tile's first part enters itself in the list of merges.
+    # The first split of each split tile writes the tile's line for the combine kernel.
     combine = _take(combine_ends - heads * tiles, row) + head * count + tile
     opens = (item.queries > 0) & (item.slot >= 0) & (item.split == 0)
     combines = jnp.zeros((max(slots // 2, 1), len(Item._fields)), jnp.int32)

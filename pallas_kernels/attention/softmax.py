@@ -19,8 +19,8 @@ from pallas_kernels.common.layouts import ACCUMULATOR, PER_ROW, broadcast_rows, 
 LOG2_E = math.log2(math.e)
 # Stands for the maximum of no scores. It is finite, so that subtracting it makes no NaN.
 NO_SCORE = -1e38
-# The reference score moves when a thread's weights for one block add up to more than this,
-# which leaves them well inside float16's range.
+# The threshold of lazy rescaling: the reference score moves when a thread's weights for one KV tile
+# add up to more than this, which leaves them well inside float16's range.
 _MAX_WEIGHT = 2.0**10
 
 Scores = Float32[Array, "queries keys"]
@@ -30,7 +30,7 @@ PerQuery = Float32[Array, "queries"]
 
 
 class SoftmaxState(NamedTuple):
-    """The score that weights are relative to, and their sum."""
+    """The online softmax so far. A weight is `2 ** (score - reference)`, and `totals` sums them."""
 
     reference: PerQuery
     totals: Float32[Array, "queries 8"]  # each thread's own part, so that adding needs no shuffle
@@ -49,10 +49,10 @@ def normaliser(reference: PerQuery, total: PerQuery) -> tuple[PerQuery, PerQuery
 
 
 class LazyWeights(NamedTuple):
-    """A block's weights against the old reference score.
+    """Lazy rescaling: a KV tile's weights, computed without updating the reference score.
 
     Any reference gives the same softmax, so long as no weight overflows. Finding the maximum
-    costs a third of a step, so the old reference is tried first, and it nearly always does.
+    costs a third of a step, so it is found only if a weight comes out too large, which is rare.
     """
 
     scores: Scores
@@ -74,7 +74,8 @@ class Softmax:
         self.first_position = item.position(problem, first)
         self.last_position = item.position(problem, first + count - 1)
         self.scale: Any = problem.scale if inputs.scale is None else inputs.scale[item.kv_head]
-        # Only a positive constant can wait until after the mask and the maximum.
+        # A positive constant factor commutes with the mask and the maximum. It is then applied in
+        # the exponent, as part of a multiply-add that is needed anyway.
         factor = problem.soft_cap or problem.scale or 0
         self.factor = factor * LOG2_E if factor > 0 and inputs.alibi_slopes is None else None
         self.slopes, self.sinks = (
@@ -83,7 +84,7 @@ class Softmax:
         )
 
     def start(self) -> SoftmaxState:
-        # Rows past the end of the tile get weights of zero, whose products draw little power.
+        # Rows past the end of the tile get weights of zero, and multiplying zeros saves power.
         reference = jnp.where(
             self.is_real, NO_SCORE, filled(self.position.shape, -NO_SCORE, PER_ROW)
         )
@@ -98,7 +99,7 @@ class Softmax:
         )
 
     def scores(self, qk: Scores, first_key: Ints) -> Scores:
-        """From a block of q.k to masked scores, but for `factor`, which is free in the exponent."""
+        """Turns a KV tile's q.k into masked scores, yet to be multiplied by `self.factor`."""
         cap, keys = self.problem.soft_cap, qk.shape[1]
         scores, factor = qk, self.scale * LOG2_E
         if cap is not None:
@@ -132,12 +133,13 @@ class Softmax:
     def rescale_if_needed(
         self, state: SoftmaxState, lazy: LazyWeights, weighted: Weighted
     ) -> tuple[SoftmaxState, Weights, Weighted]:
-        """Accepts the guess, or weighs the block again and rescales the sum over earlier ones."""
+        """Accepts the lazy weights, or computes them again and rescales the sum so far."""
 
         def accept() -> tuple[SoftmaxState, Weights, Weighted]:
             totals = state.totals + lazy.sums
-            # A product with a 1 that the assembler cannot foresee makes a true copy. Otherwise
-            # the guess shares registers with the weights in flight, and products are serialised.
+            # Multiplying by a 1 that ptxas cannot see through forces a copy into new registers.
+            # Otherwise these weights share registers with those that a running `wgmma` still
+            # reads, and ptxas serialises the matmuls.
             one = (self.item.split >= 0).astype(jnp.float32).astype(self.problem.dtype)
             return SoftmaxState(state.reference, totals), lazy.weights * one, weighted
 

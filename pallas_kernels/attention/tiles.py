@@ -54,7 +54,8 @@ def store_result(
 ) -> None:
     """Normalises the weighted sum of values, and writes it to the output or to its slot.
 
-    `reuse_staging` runs before the writes to global memory, which a fence in it would wait for.
+    `reuse_staging` is called once `staging` may be overwritten. That is before the writes to
+    global memory, because a fence in the callback would otherwise wait for them.
     """
     count, dim = weighted.shape
     inverse, lse = normaliser(state.reference, state.totals.sum(axis=1))
@@ -69,7 +70,8 @@ def store_result(
         staging[...] = out.astype(problem.dtype)
         ptx.sync()
         rows = plgpu.load(staging, layout=layout)
-        # No barrier: new queries have this layout too, so a thread overwrites only what it read.
+        # No barrier is needed: the next queries are stored in this same layout, so each thread
+        # overwrites only the elements that it has just read.
         reuse_staging()
         address = item.address(problem, row_numbers(count, layout) + first)
         ptx.scatter(outputs.out, address, rows, layout)

@@ -5,21 +5,22 @@ import dataclasses
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 
-_BYTES_IN_FLIGHT = 128 << 10  # saturate memory; more only makes workers finish unevenly
+# Of K and V for each worker. This saturates memory, and more only makes workers finish unevenly.
+_BYTES_IN_FLIGHT = 128 << 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """How a call is cut up."""
+    """The tile sizes and the launch of one attention call."""
 
-    queries: int  # in a tile; a query is one head of one token
-    keys: int  # in a block, the unit of the pipeline
-    stages: int  # blocks of K and of V in shared memory
+    queries: int  # in a query tile
+    keys: int  # in a KV tile
+    stages: int  # KV tiles in shared memory
     workers: int  # thread blocks that run at once
     one_query_tile: bool  # every row's queries fit one tile, as in decode
-    fp8_stages: int = 0  # blocks waiting to be widened
-    dequantizers: int = 0  # warpgroups that widen them
-    dependent_launch: bool = True  # the merge kernel may start before the main one has ended
+    fp8_stages: int = 0  # KV tiles waiting to be dequantized
+    dequantizers: int = 0  # warpgroups that dequantize them
+    dependent_launch: bool = True  # programmatic dependent launch of the combine kernel
 
     @property
     def consumers(self) -> int:
@@ -34,11 +35,11 @@ def choose(problem: Problem, target: Target) -> Tiling:
 
 def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:
     dim = problem.head_dim
-    # A thread block has room for four warpgroups, or three when their products are wider.
+    # A thread block has registers for four warpgroups, or three with larger accumulators.
     warpgroups = 4 if dim <= 128 else 3
     consumers = 1 if one_query_tile else min(2, warpgroups - 1 - problem.fp8)
     queries = consumers * MMA_ROWS
-    # A thread holds the output, a block's scores and the previous block's weights at once.
+    # A thread holds the output, one KV tile's scores and the previous one's weights at once.
     keys = 128 if dim <= 128 else 64
     room = target.shared_bytes - BARRIER_BYTES - 2 * queries * dim
     stage_bytes = 2 * 2 * keys * dim

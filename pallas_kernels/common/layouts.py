@@ -10,7 +10,7 @@ from jaxtyping import Array, Int32, Shaped
 
 from pallas_kernels.common.ptx import Layout
 
-# The result of a matrix product, from `wgmma` and from `mma` alike.
+# The layout of a matmul's accumulator, for `wgmma` and `mma` alike, and of one value for each row.
 ACCUMULATOR = plgpu.Layout.WGMMA
 PER_ROW = ACCUMULATOR.reduce(1)
 
@@ -23,7 +23,7 @@ def swizzled(head_dim: int) -> tuple[Any, ...]:
 
 
 def contiguous(columns: int, vector: int | None = None) -> Layout:
-    """Neighbouring threads hold neighbouring parts of a row, as global memory likes it."""
+    """Neighbouring threads hold neighbouring parts of a row, so global accesses coalesce."""
     vector = vector or (4 if columns % 32 else 8)  # so that a tile needs no more than 32 rows
     lanes = math.gcd(columns // vector, 32)
     rows = 32 // lanes

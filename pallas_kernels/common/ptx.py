@@ -98,7 +98,7 @@ def gather(
 ) -> Shaped[Array, "n ..."]:
     """`ref[rows]`, from global memory; `columns` pads the rows with zeros to suit the layout.
 
-    What is read only `once` is the first to leave the caches.
+    `once` marks a streaming load, whose data the caches evict first.
     """
     shape = (rows.size, columns or ref.shape[1]) if ref.ndim == 2 else rows.shape
     signed = True if jnp.issubdtype(ref.dtype, jnp.integer) else None

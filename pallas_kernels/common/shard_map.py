@@ -1,6 +1,7 @@
-"""Launching under a `shard_map` that checks which arrays vary from device to device.
+"""Launching a kernel inside `shard_map`.
 
-Pallas refuses arrays that are marked as varying, and does not mark its results.
+`shard_map` marks each array's type with the mesh axes over which its value varies. Pallas refuses
+arguments that have this mark and does not put it on its results, so both are done here.
 """
 
 from collections.abc import Callable

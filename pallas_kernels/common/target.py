@@ -13,7 +13,7 @@ MAX_HEAD_DIM = 256
 MMA_ROWS = 64  # the rows that one warpgroup multiplies at once
 BARRIER_BYTES = 2048  # shared memory left for barriers and alignment
 
-# Shared memory that one block may use, in KiB. Cards not listed have the least, 99.
+# Shared memory that one thread block may use, in KiB. Cards not listed have the least, 99.
 _SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
 

@@ -1,4 +1,4 @@
-"""Adding up arrays across the thread blocks of a cluster, through each other's shared memory."""
+"""The split-K reduction across a cluster of thread blocks, through distributed shared memory."""
 
 import functools
 from typing import Any
@@ -23,10 +23,11 @@ def reduce_scatter(
     scratch: Ref,
     transforms: tuple[Any, ...],
 ) -> list[Float32[Array, "..."]]:
-    """Block `i` gets the sum over all blocks of their `shares[i]`, always added in one order.
+    """Thread block `i` gets the sum of the whole cluster's `shares[i]`, added in a fixed order.
 
-    Each block is one warpgroup, and all must call this. `room` is overwritten, and must be as large
-    as `shares`. A thread trades only with its like in other blocks, so no layout changes.
+    Each thread block is one warpgroup, and all must call this. `scratch` is overwritten, and must
+    be as large as `shares`. A thread exchanges values only with the threads of the same index in
+    the other thread blocks, so the layouts stay as they are.
     """
     types = [
         plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
@@ -45,7 +46,7 @@ def reduce_scatter(
         [slot] = ptx(
             f"mov.u32 $0, %cluster_ctarank; mad.lo.u32 $0, $0, {size}, $1;", "=&r,r", [own], 1
         )
-        _cluster_barrier()  # nobody still reads `room`
+        _cluster_barrier()  # nobody still reads `scratch`
         for rank, group in enumerate(groups):
             [there] = ptx(f"mapa.shared::cluster.u32 $0, $1, {rank};", "=r,r", [slot], 1)
             for i, words in enumerate(group):

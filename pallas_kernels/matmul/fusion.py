@@ -1,4 +1,4 @@
-"""The elementwise work that is folded into a product with weights."""
+"""The prologue and epilogue that are fused into a matmul with weights."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from jaxtyping import Array
 class Fusion:
     """An RMS norm of the inputs, a gate on the outputs and a residual, each if it is given.
 
-    The norm's gain is applied to the inputs as they are read, and its scale to the result.
+    The prologue multiplies the inputs by the norm's gain and sums their squares. The epilogue
+    applies the norm's scale, which is known only by then, followed by the gate and the residual.
     """
 
     eps: float = 0.0

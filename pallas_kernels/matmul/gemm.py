@@ -1,10 +1,11 @@
-"""A few tokens times a large matrix on Hopper, with its elementwise neighbours folded in.
+"""The GEMM kernel: 2 to 64 tokens times a large matrix, with a fused prologue and epilogue.
 
-The time is that of reading the matrix, and of starting kernels. XLA has one for the product's
-parts, one for their sum, and more for the work on either side. This is all of them.
+Such a matmul is bound by reading the matrix and by kernel launches. XLA launches a split-K GEMM, a
+reduction, and more kernels for the elementwise work on either side. This one kernel does it all.
 
-A thread block is one warpgroup, which both copies and computes, for some columns of the result. A
-cluster of them may divide the inputs, and then each finishes a share of the columns.
+A thread block is one warpgroup, which both copies and computes, for some columns of the result.
+With split-K, the thread blocks of a cluster divide the inputs, and each finishes a share of the
+columns. The only barrier object is `full`, at which the TMA copies of a stage arrive.
 """
 
 import dataclasses
@@ -34,12 +35,12 @@ from pallas_kernels.matmul import cluster
 from pallas_kernels.matmul.fusion import Fusion
 from pallas_kernels.matmul.tuning import GemmTiling
 
-# The products, a gate's before its value's, and the sum of squares of each token's inputs.
+# The accumulators, a gate's before its value's, and the sum of squares of each token's inputs.
 _Sums = tuple[list[Array], Array]
 
 
 class _Operands(NamedTuple):
-    """`lanes` addresses whole rows, so arrays are viewed in rows of the width that is wanted."""
+    """`ptx` addresses whole rows, so arrays are viewed in rows of the width that is wanted."""
 
     x: Ref  # [tokens * inputs / depth, depth]
     matrix: Ref  # [outputs, halves * inputs]: a gate's row, then its value's
@@ -107,7 +108,7 @@ class _Kernel:
 
         def accumulate(step: Ints, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             total, squares = carry
-            # All warps meet here, which also proves the stage of the step before free.
+            # All warps meet here, so none still reads the stage that the next fetch overwrites.
             ptx.await_gathers(tiling.stages - 2)
             self.fetch(step + tiling.stages - 1)
             stage = rem(step, tiling.stages)
@@ -134,7 +135,7 @@ class _Kernel:
         return _cut(total, self.fusion.halves), squares
 
     def reduce_split_k(self, halves: list[Array], squares: Array) -> _Sums:
-        """Trades sums over this part of the inputs for whole sums of a share of the columns."""
+        """From this split's partial sums of all columns to the whole sums of its share of them."""
         cuts = [_cut(half, self.tiling.splits) for half in halves]
         *halves, squares = cluster.reduce_scatter(
             [[*share, squares] for share in zip(*cuts, strict=True)],

@@ -1,7 +1,7 @@
-"""One token times a large matrix, with its elementwise neighbours folded in.
+"""The GEMV kernel: one token times a large matrix, with a fused prologue and epilogue.
 
 Each warp reads a row or two of the matrix from end to end, which memory serves faster than tiles.
-Every warp also works out the norm for itself: that is cheaper than a kernel for it.
+Every warp also computes the norm for itself, which is cheaper than launching a kernel for it.
 """
 
 import jax
@@ -19,7 +19,7 @@ from pallas_kernels.matmul.fusion import Fusion
 
 _WARPS = 4  # in a thread block
 _PIECE = 256  # the numbers that a warp reads at once
-_LOADS = 4  # of weights that a thread has under way
+_LOADS = 4  # of weights that a thread has in flight
 
 
 def takes(matrix: Array) -> bool:

@@ -12,7 +12,7 @@ from pallas_kernels.common.shard_map import on_own_device
 from pallas_kernels.matmul import tuning
 from pallas_kernels.matmul.fusion import Fusion
 
-# In weights. A smaller product is too quick to repay the compiling of a kernel.
+# In weights. A smaller matmul is too quick to repay the compiling of a kernel.
 _SMALLEST_MATRIX = 1 << 21
 
 
@@ -23,7 +23,7 @@ def choose_matmul(
     gain: Float[Array, " inputs"] | None,
     residual: Float[Array, "tokens outputs"] | None,
 ) -> Callable[..., Array] | None:
-    """The kernel for four operands like these, or None if the product is better left to XLA."""
+    """The kernel for four operands like these, or None if the matmul is better left to XLA."""
     gpu = target.current_target()
     if gpu is None or not gpu.has_wgmma or jax.__version_info__ < target.OLDEST_JAX:
         return None

@@ -6,15 +6,15 @@ from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 
 _DEPTHS = (64, 128, 256)
 _MAX_MATRIX_ROWS = 224  # in a thread block: more do not fit its registers
-_SPLIT_K_COST = 1 << 14  # of adding up the parts of a dense product, in weights read
+_SPLIT_K_COST = 1 << 14  # of the split-K reduction, in weights read
 
 
 @dataclasses.dataclass(frozen=True)
 class GemmTiling:
-    """How a dense product is cut up."""
+    """The tile sizes and the launch of one GEMM."""
 
     columns: int  # of the result, for a cluster of thread blocks
-    splits: int  # thread blocks in the cluster, which divide the inputs
+    splits: int  # split-K: the thread blocks of a cluster, which divide the inputs
     depth: int  # inputs in a step
     stages: int  # steps in shared memory
 
@@ -22,7 +22,7 @@ class GemmTiling:
 def choose_gemm(
     tokens: int, inputs: int, outputs: int, halves: int, target: Target
 ) -> GemmTiling | None:
-    """The tiling that leaves a multiprocessor the least to move, if one fits them all at once.
+    """Of the tilings that run in one wave, that in which a multiprocessor reads the least.
 
     `halves` is 2 if each output has a gate.
     """

@@ -22,7 +22,7 @@ from pkvjax._checks import INT32_MAX, check_static, positive_int
 class ScoreOptions:
     """A pytree of the score options of `paged_attention`.
 
-    A scale given as a number stays one, so that the kernels can fold it into their constants.
+    A scale given as a number stays one, so that the kernels can compile it in as a constant.
     """
 
     static_scale: float

@@ -78,5 +78,5 @@ class DecoderLayer(nnx.Module):
 
 
 def _added(x: Hidden, sublayer: Callable[..., Hidden], norm: RMSNorm | None) -> Hidden:
-    """`x + norm(block())`. Without a norm the block's last product does the adding."""
+    """`x + norm(sublayer())`. Without a norm, the epilogue of its last matmul adds `x`."""
     return sublayer(residual=x) if norm is None else x + norm(sublayer())

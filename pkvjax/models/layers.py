@@ -33,7 +33,7 @@ class RMSNorm(nnx.Module):
 
 
 class Linear(nnx.Module):
-    """The linear layers `names` of a checkpoint as one product. `Weight` describes the layout."""
+    """The linear layers `names` of a checkpoint as one matmul. `Weight` describes the layout."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Linear(nnx.Module):
         activation: Activation | None = None,
         residual: Float[Array, "tokens outputs"] | None = None,
     ) -> Float[Array, "tokens outputs"]:
-        """The layer on `norm(x)`, gated and added to `residual`, in one product where it can be.
+        """The layer on `norm(x)`, gated and added to `residual`, in one kernel where it can be.
 
         `over` names the mesh axes that divide the inputs, under `shard_map`.
         """
@@ -89,7 +89,7 @@ def weight_specs(module: nnx.Module, split: Split) -> Any:
 
 
 class GatedMLP(nnx.Module):
-    """`down(activation(gate(x)) * up(x))` of a normed x. The rows of gate and up take turns."""
+    """`down(activation(gate(x)) * up(x))` of a normed x. The rows of gate and up alternate."""
 
     def __init__(self, name: str, architecture: Architecture) -> None:
         hidden, width = architecture.hidden_size, architecture.mlp_size

@@ -1,4 +1,4 @@
-"""Products with weights, and the elementwise work on either side that a GPU kernel folds in."""
+"""Matmuls with weights, and the prologue and epilogue that a GPU kernel fuses into them."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Operands(NamedTuple):
 def fused_matmul(
     operands: Operands, *, norm: Norm | None = None, activation: Activation | None = None
 ) -> Float[Array, "tokens outputs"]:
-    """`project`, as one kernel where there is one for the GPU and the shapes."""
+    """`matmul`, as one kernel where there is one for the GPU and the shapes."""
     plain = functools.partial(matmul, norm=norm, activation=activation)
     if jax.default_backend() != "gpu" or not is_on_one_device(operands):
         return plain(operands)
@@ -45,13 +45,13 @@ def matmul(
     activation: Activation | None = None,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "*tokens outputs"]:
-    """`finish(rms_norm(x) @ matrix.T)`, with the norm only if it and its gain are given."""
+    """`epilogue(rms_norm(x) @ matrix.T)`, with the norm only if it and its gain are given."""
     x, matrix, gain, residual = operands
     if norm is not None and gain is not None:
         x = rms_norm(x, gain, norm)
     x = x.astype(matrix.dtype)
     if x.shape[:-1] == (1,) and jax.default_backend() == "gpu":
-        # For one token XLA's reduction reads the matrix faster than its matrix product does.
+        # For one token XLA's reduction reads the matrix faster than its GEMM does.
         terms = matrix.astype(jnp.float32) * x.astype(jnp.float32)
         return epilogue(terms.sum(axis=1).astype(dtype or x.dtype)[None], activation, residual)
     y = jax.lax.dot_general(

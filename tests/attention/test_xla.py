@@ -52,7 +52,7 @@ def test_the_tiling_of_the_other_kind_of_device(monkeypatch):
     monkeypatch.setattr(
         tuning, "_CPU" if on_cpu else "_ACCELERATOR", tuning._ACCELERATOR if on_cpu else tuning._CPU
     )
-    # A new function, so that nothing traced with the usual tiling is reused.
+    # A new function, so that nothing traced with the usual tile sizes is reused.
     untraced = forward.attend.__wrapped__
     monkeypatch.setattr(dispatch, "attend", jax.jit(lambda *args: untraced(*args)))
     typical_case(RAGGED).verify(attend)

@@ -205,7 +205,7 @@ def test_a_model_lowers_for_a_mesh_and_has_gradients():
     def loss(model):
         return model.score([[1, 2, 3]], [3]).sum()
 
-    # Four products, attention and its merge; a gradient has the last two, at most twice.
+    # Four matmuls, attention and its combine; a gradient has the last two, at most twice.
     assert kernels_in(loss, model) == 6
     assert kernels_in(jax.grad(loss), model) in (2, 4)
 
@@ -216,5 +216,5 @@ def test_tiles_fit_shared_memory():
         if tiling := tuning.choose_gemm(*shape, H100):
             rows, bytes_a_row = shape[3] * tiling.columns, 2 * tiling.stages * tiling.depth
             assert (rows + target.MMA_ROWS + 1) * bytes_a_row + 2048 <= H100.shared_bytes
-            # The parts are added up where the matrix was: four floats a thread for each's squares.
+            # Split-K reuses the matrix's stages, with four floats a thread for a split's squares.
             assert 4 * (target.MMA_ROWS * rows + 4 * 128 * tiling.splits) <= rows * bytes_a_row

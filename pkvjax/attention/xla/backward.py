@@ -1,6 +1,6 @@
 """The backward pass of paged attention, in XLA whichever implementation ran the forward pass.
 
-It keeps only the output and the log-sum-exp, and recomputes the scores block by block.
+It keeps only the output and the log-sum-exp, and recomputes the scores item by item.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Paged attention in plain XLA: an online softmax over the blocks of `blocks.py`."""
+"""Paged attention in plain XLA: an online softmax over the work items of `items.py`."""
 
 import functools
 from typing import NamedTuple
@@ -99,9 +99,9 @@ def _step(
 
 
 def _merge_by_tile(unfinished: _Partial, new: _Partial) -> _Partial:
-    """Gives each new block the sum over all blocks of its tile so far.
+    """Gives each new item the sum over all items of its tile so far.
 
-    Selecting keeps a NaN within its tile, which a product with a 0/1 matrix would not, and the
+    Selecting keeps a NaN within its tile, which a matmul with a 0/1 matrix would not, and the
     order of summation is fixed, which that of a scatter on a GPU is not.
     """
     parts = jax.tree.map(lambda *xs: jnp.concatenate(xs)[None], unfinished, new)

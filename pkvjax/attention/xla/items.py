@@ -1,11 +1,12 @@
-"""Cuts a ragged batch into blocks of scores, for the XLA forward and backward passes.
+"""Cuts a ragged batch into work items, for the XLA forward and backward passes.
 
 A *tile* is a few consecutive new tokens of one row, and a *chunk* is a few consecutive pages of
-that row. A *block* pairs a tile with one chunk that it can see. The blocks are numbered on the
+that row. An *item* pairs a tile with one chunk that it can see. The items are numbered on the
 device, tile by tile, and a loop takes a fixed number of them at each step. So the work follows
 the real lengths however skewed they are, and memory follows the size of one step.
 
-Axes: b is a block, h a KV head, t a token, g a query head of its group, k a key, and d head_dim.
+Axes: b runs over the items of a step, h is a KV head, t a token, g a query head of its group, k a
+key, and d head_dim.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ Carry = TypeVar("Carry")
 
 @dataclasses.dataclass(frozen=True)
 class Items:
-    """The blocks of one step. Where a tile has no token, the id is out of range."""
+    """The items of one step. Where a tile has no token, the id is out of range."""
 
     tile: Int[Array, " b"]
     ends_tile: Bool[Array, " b"]
@@ -57,7 +58,7 @@ def fold_items(
     window: int | None,
     loop: Loop,
 ) -> Carry:
-    """Runs `step` over all blocks of the rows that `tiling` takes, in order."""
+    """Runs `step` over all items of the rows that `tiling` takes, in order."""
     tiles = _cut_tiles(batch, pages.page_size, window, loop)
     table = jnp.stack(tiles, axis=1)
 
@@ -142,14 +143,14 @@ def _describe(
 
 
 def load_tokens(x: Float[Array, "tokens h ..."], items: Items) -> Float[Array, "b h t ..."]:
-    """Each block's part of a per-token array, with zeros where it has no token."""
+    """Each item's part of a per-token array, with zeros where it has no token."""
     return jnp.take(x, items.token_ids, axis=0, mode="fill", fill_value=0).swapaxes(1, 2)
 
 
 def load_pages(
     pages: KVPages, items: Items, dtype: Any
 ) -> tuple[Float[Array, "b h k d"], Float[Array, "b h k d"]]:
-    """Each block's keys and values, unscaled, with zeros in the slots that its tile cannot see."""
+    """Each item's keys and values, unscaled, with zeros in the slots that its tile cannot see."""
     # Without the barrier XLA's CPU back end widens the whole of a narrow pool ahead of the loop.
     data, page_ids = jax.lax.optimization_barrier((pages.data, items.page_ids))
 
@@ -180,7 +181,7 @@ def matmul(spec: str, a: Array, b: Array) -> Array:
 def score(
     qk: Float[Array, "b h t g k"], options: ScoreOptions, pages: KVPages, items: Items
 ) -> Float[Array, "b h t g k"]:
-    """Turns the products q.k into logits, which are -inf where the key is not visible."""
+    """Turns q.k into logits, which are -inf where the key is not visible."""
     scores = qk * options.scale
     if pages.k_scale is not None:
         scores *= pages.k_scale[None, :, None, None, None]

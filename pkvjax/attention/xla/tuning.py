@@ -18,7 +18,7 @@ class Loop(NamedTuple):
     pages: int  # in a chunk
     items: int  # in a step
     max_tiles: int
-    dtype: Any  # of the operands of matrix products
+    dtype: Any  # of the operands of matmuls
 
 
 class _Budget(NamedTuple):
