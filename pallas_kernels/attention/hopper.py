@@ -79,7 +79,7 @@ class _Kernel:
         return _Cursor(item, jnp.int32(0), jnp.int32(0))
 
     def advance(self, cursor: _Cursor, *, draw: bool = False) -> _Cursor:
-        """Moves on to the worker's next item. With a queue, the warpgroup that draws tells the rest."""
+        """Moves to the next item. With a queue, the warpgroup that draws it tells the others."""
         line = cursor.item.successor
         if self.counter is not None:
             box = rem(cursor.items_done, self.shared.tickets.shape[0])

@@ -36,13 +36,13 @@ COMPILER_PARAMS = plgpu.CompilerParams(
 )
 
 
-def _int(bits: int) -> ir.Type:
+def int_type(bits: int) -> ir.Type:
     return ir.IntegerType.get_signless(bits)
 
 
 def ptx(code: str, constraints: str, operands: list[ir.Value], results: int = 0) -> list[ir.Value]:
     """Runs `code`, whose first `results` operands are 32-bit outputs."""
-    word = _int(32)
+    word = int_type(32)
     types = {0: ir.Type.parse("!llvm.void"), 1: word}
     result_type = types.get(results) or llvm.StructType.get_literal([word] * results)
     result = llvm.inline_asm(result_type, operands, code, constraints, has_side_effects=True)
@@ -55,7 +55,7 @@ def _accesses(
     ref: ir.Value, rows: mgpu.FragmentedArray, shape: tuple[int, ...], layout: Any
 ) -> Iterator[tuple[tuple[int, ...], ir.Value, ir.Value]]:
     """For each register of a value: its index, whether it is in bounds, and its address."""
-    i32, i64 = _int(32), _int(64)
+    i32, i64 = int_type(32), int_type(64)
     ref_type = ir.MemRefType(ref.type)
     length, width = ref_type.shape[0], math.prod(ref_type.shape[1:])
     base = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(ref))
@@ -118,7 +118,7 @@ def gather(
         registers = np.empty(tiled.registers_shape(shape), object)
         for index, valid, address in _accesses(ref, rows, shape, tiled):
             words = ptx(code, "=r," * count + "b,l", [valid, address], count)
-            packed = vector.from_elements(ir.VectorType.get((count,), _int(32)), words)
+            packed = vector.from_elements(ir.VectorType.get((count,), int_type(32)), words)
             registers[index] = vector.bitcast(register_type, packed)
         return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=signed)
 
@@ -135,7 +135,7 @@ def scatter(
         for index, valid, address in _accesses(ref, rows, value.shape, value.layout):
             register = value.registers[index]
             count = mgpu.bitwidth(register.type) // 32
-            packed = vector.bitcast(ir.VectorType.get((count,), _int(32)), register)
+            packed = vector.bitcast(ir.VectorType.get((count,), int_type(32)), register)
             words = [vector.extract(packed, [], [i]) for i in range(count)]
             suffix, names = _words(count, 2)
             code = f"@$0 st.global.{suffix} [$1], {names};"
@@ -159,7 +159,7 @@ def take_ticket(counter: Ref, into: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
     def take(_: Any, counter: ir.Value, into: ir.Value) -> None:
-        address = llvm.ptrtoint(_int(64), mgpu.utils.memref_ptr(counter))
+        address = llvm.ptrtoint(int_type(64), mgpu.utils.memref_ptr(counter))
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
             [ticket] = ptx("atom.global.add.u32 $0, [$1], 1;", "=r,l", [address], 1)
             llvm.store(ticket, mgpu.utils.memref_ptr(into))
@@ -172,7 +172,7 @@ def zero_row(tile: Ref, row: Int32[Array, ""], transforms: tuple[Any, ...]) -> N
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), _SCALAR))
     def zero(_: Any, tile: ir.Value, row: mgpu.FragmentedArray) -> None:
-        i32 = _int(32)
+        i32 = int_type(32)
         _, chunks, rows, columns = ir.MemRefType(tile.type).shape
         words = columns // 2  # in one row of a chunk
 
@@ -217,7 +217,7 @@ def any_in_warp(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
             for register in flags.registers.flat
             for i in range(layout.to_mgpu().vector_length)
         ]
-        result = nvvm.vote_sync(mgpu.c(-1, _int(32)), functools.reduce(arith.ori, own), "any")
+        result = nvvm.vote_sync(mgpu.c(-1, int_type(32)), functools.reduce(arith.ori, own), "any")
         return mgpu.FragmentedArray.splat(result, (), is_signed=False)
 
     return vote(flags)
@@ -258,7 +258,7 @@ def start_gather(
 
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, layout.reduce(1), plgpu.RefType(transforms)))
     def start(_: Any, ref: ir.Value, rows: mgpu.FragmentedArray, tile: ir.Value) -> None:
-        i32, tiled = _int(32), layout.to_mgpu()
+        i32, tiled = int_type(32), layout.to_mgpu()
         sources = np.empty(tiled.registers_shape(shape), object)
         for index, valid, address in _accesses(ref, rows, shape, tiled):
             sources[index] = valid, address

@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float32
 
-from pallas_kernels.common.ptx import Layout, ptx
+from pallas_kernels.common.ptx import Layout, int_type, ptx
 from pallas_kernels.common.types import Ref
 
 _THREADS = 128
@@ -38,7 +38,7 @@ def reduce_scatter(
         arg_types=(plgpu.RefType(transforms), [layouts] * len(shares)), return_type=types
     )
     def exchange(_: Any, scratch: ir.Value, shares: list[list[mgpu.FragmentedArray]]) -> Any:
-        i32, stride = ir.IntegerType.get_signless(32), _THREADS * 4 * _WORDS
+        i32, stride = int_type(32), _THREADS * 4 * _WORDS
         groups = [_grouped(share) for share in shares]
         size = len(groups[0]) * stride
         own = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(scratch))

@@ -14,7 +14,7 @@ from pallas_kernels.matmul import tuning
 from pkvjax import CausalLM
 from pkvjax.models.families import ACTIVATIONS, Norm
 from pkvjax.models.matmul import Operands, fused_matmul, matmul
-from tests.kernels.backends import H100, pretend
+from tests.kernels.backends import H100, kernel_backend, pretend
 from tests.models import tiny
 from tests.models.driving import teacher_forced
 
@@ -40,8 +40,8 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def hopper():
-    if not target.current_target().has_wgmma:
-        pytest.skip("needs a Hopper GPU")
+    with kernel_backend("hopper"):
+        yield
 
 
 def make(call):

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreOptions
 from pkvjax.attention.xla.items import (
     Items,
-    filler,
     fold_items,
     load_pages,
     load_tokens,
@@ -63,12 +63,13 @@ def backward(
         _PerToken(jnp.where(has_keys[..., None], q, 0), d_out, lse, baseline),
     )
 
-    full = filler(per_token, pages, batch, options)
+    zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
     grads = _Gradients(
-        full(per_token.q.shape, 0),
-        full(pages.data.shape, 0) if wants_pool else None,
-        jax.tree.map(lambda x: full(x.shape, 0), options),
+        zeros(per_token.q.shape),
+        zeros(pages.data.shape) if wants_pool else None,
+        jax.tree.map(lambda x: zeros(x.shape), options),
     )
+    grads = varying_alike(grads, per_token, pages, batch, options)
     for loop in choose_loops(q, pages, batch, options.window):
         step = functools.partial(_step, per_token, pages, options, loop)
         grads = fold_items(step, grads, pages, batch, options.window, loop)

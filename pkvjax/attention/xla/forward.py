@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreOptions
 from pkvjax.attention.xla.items import (
     Items,
-    filler,
     fold_items,
     load_pages,
     load_tokens,
@@ -47,19 +47,19 @@ def attend(
     """Returns the output and the log-sum-exp. The arguments are checked and not empty."""
     grouped = q.reshape(len(q), pages.num_kv_heads, -1, pages.head_dim)
     _, heads, group, head_dim = grouped.shape
-    full = filler(q, pages, batch, options)
+    full = functools.partial(jnp.full, dtype=jnp.float32)
     # Starting from q rather than zeros stops XLA from allocating every layer's output up front.
-    out, lse = grouped.astype(jnp.float32) + full((), 0), full(grouped.shape[:-1], -jnp.inf)
+    out, lse = grouped.astype(jnp.float32), full(grouped.shape[:-1], -jnp.inf)
     for loop in choose_loops(q, pages, batch, options.window):
         shape = (1, heads, loop.tokens, group)
         nothing = _Partial(
-            jnp.full_like(batch.q_lens, -1, shape=(1,)),
+            jnp.full(1, -1, jnp.int32),
             full(shape, _LOWEST),
             full(shape, 0),
             full((*shape, head_dim), 0),
         )
         step = functools.partial(_step, grouped, pages, options, loop)
-        state = _State(out, lse, nothing)
+        state = varying_alike(_State(out, lse, nothing), q, pages, batch, options)
         out, lse, _ = fold_items(step, state, pages, batch, options.window, loop)
 
     if pages.v_scale is not None:

@@ -191,12 +191,3 @@ def score(
         slopes = options.alibi_slopes.reshape(1, pages.num_kv_heads, 1, -1, 1)
         scores += slopes * items.distance[:, None, :, None, :].astype(jnp.float32)
     return jnp.where(items.visible[:, None, :, None, :], scores, -jnp.inf)
-
-
-def filler(*inputs: Any) -> Callable[[tuple[int, ...], float], Array]:
-    """Returns a float32 `jnp.full` for the carries of loops that read `inputs`.
-
-    Under `shard_map` a carry must vary from the start over every mesh axis that an input does.
-    """
-    like = sum(jnp.full_like(x, 0, jnp.float32, shape=()) for x in jax.tree.leaves(inputs))
-    return lambda shape, value: jnp.full_like(like, value, shape=shape)
