@@ -18,9 +18,11 @@ from pkvjax.cache.spec import CacheSpec
 from pkvjax.cli.prompt_files import Prompt
 from pkvjax.decoding.beam import beam_search
 from pkvjax.decoding.sampling import Sampling
+from pkvjax.engine.detokenizer import detokenize
+from pkvjax.engine.encoding import Tokens, encode
 from pkvjax.engine.llm import LLM
 from pkvjax.engine.progress import Stats
-from pkvjax.engine.prompts import Tokens, check_count, check_length, encode
+from pkvjax.engine.prompts import check_count, check_length
 from pkvjax.hub.config import end_tokens, read_config
 from pkvjax.hub.files import locate_checkpoint
 from pkvjax.hub.tokenizer import Tokenizer
@@ -104,7 +106,7 @@ def _search(
     rows = min(max(_BEAMS_AT_ONCE // args.num_beams, 1), len(prompts))
     tokens = np.zeros((rows, max(map(len, prompts))), np.int32)
     lengths = np.ones(rows, np.int32)
-    eos_ids = end_tokens(folder)
+    eos_ids = (*end_tokens(folder), *([] if tokenizer.eos_id is None else [tokenizer.eos_id]))
     search = functools.partial(
         beam_search,
         max_new_tokens=args.max_new_tokens,
@@ -124,7 +126,7 @@ def _search(
             if ids := beams[row, rank, : sizes[row, rank]].tolist():
                 stats.generated_tokens += len(ids)
                 fields = {
-                    "text": tokenizer.decode(ids),
+                    "text": detokenize(tokenizer, group[row], ids, ended=ids[-1] in eos_ids),
                     "tokens": ids,
                     "score": float(scores[row, rank]),
                     "finish_reason": "stop" if ids[-1] in eos_ids else "length",

@@ -1,70 +1,145 @@
-"""Text from tokens as they arrive, at a constant cost for each."""
+"""The text of a result: what its tokens add to the decoded prompt.
+
+Special tokens and the end token add none. Bytes that make no character become U+FFFD, and leave
+the characters beside them alone.
+"""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pkvjax.hub.tokenizer import Tokenizer
 
-# What a decoder gives for bytes that are not, or not yet, a character.
-_UNFINISHED = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
-_MAX_HELD_TOKENS = 16
+# Decoded text holds no surrogates, so they can stand for special tokens among the stop strings.
+_FIRST_MARK = 0xD800
+_MARKS = re.compile("[\ud800-\udfff]")
 
 
-class TextStream:
-    """Gives out text once no later token can change it or make it the start of a stop string.
+def detokenize(
+    tokenizer: Tokenizer, prompt_tokens: Any, tokens: Sequence[int], *, ended: bool
+) -> str:
+    """The text of a whole result. `ended` says that its last token is an end token."""
+    decoder = _Decoder(tokenizer, prompt_tokens)
+    return decoder.feed(tokens[:-1] if ended else tokens) + decoder.flush()
 
-    A token's text depends on its neighbours: a character may span several, and some decoders drop
-    the first space. So new tokens are decoded behind a few that have been given out already.
-    """
 
-    __slots__ = ("_context", "_given", "_held", "_parts", "_stop", "_tail", "_tokenizer", "stopped")
+class Detokenizer:
+    """Gives out text once no later token can change it or make it the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...]) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
-        self._context: list[int] = []
-        self._held: list[int] = []
-        self._given = 0  # characters of the text of context and held together
-        self._tail = ""  # decoded, but perhaps the start of a stop string
+    __slots__ = ("_decoder", "_held", "_marks", "_parts", "_stop", "stopped")
+
+    def __init__(self, tokenizer: Tokenizer, prompt_tokens: Any, stop: Iterable[str] = ()) -> None:
+        self._decoder = _Decoder(tokenizer, prompt_tokens)
+        self._stop, self._marks = _mark_special_tokens(tuple(stop), tokenizer)
+        self._held = ""  # decoded, but perhaps the start of a stop string
         self._parts: list[str] = []
         self.stopped = False
 
-    def __str__(self) -> str:
+    @property
+    def text(self) -> str:
+        """All that has been given out."""
         return "".join(self._parts)
 
-    def push(self, token: int, *, is_last: bool) -> str:
-        """The text that `token` settles."""
-        text = self._tail + self._decode(token, is_last)
+    def push(self, token: int, *, is_end: bool, is_last: bool) -> str:
+        """The text that `token` settles. `is_end` says that it is an end token."""
+        is_last = is_last or is_end
+        if token in self._marks:
+            text = self._decoder.flush() + self._marks[token]
+        else:
+            text = "" if is_end else self._decoder.feed((token,))
+        if is_last:
+            text += self._decoder.flush()
+        if self._stop:
+            text = self._cut(self._held + text, is_last)
+        self._parts.append(text)
+        return text
+
+    def _cut(self, text: str, is_last: bool) -> str:
         matches = [place for stop in self._stop if (place := text.find(stop)) >= 0]
         self.stopped = bool(matches)
         end = min(matches, default=len(text)) if matches or is_last else self._safe_end(text)
-        self._tail = text[end:]
-        self._parts.append(text[:end])
-        return text[:end]
+        self._held = text[end:]
+        return _MARKS.sub("", text[:end]) if self._marks else text[:end]
 
     def _safe_end(self, text: str) -> int:
-        for place in range(len(text) if self._stop else 0):
-            if any(stop.startswith(text[place:]) for stop in self._stop):
-                return place
-        return len(text)
+        """Where the longest ending of `text` that could grow into a stop string begins."""
+        end = len(text)
+        for stop in self._stop:
+            place = text.find(stop[0], 0, end)
+            while place >= 0 and not stop.startswith(text[place:]):
+                place = text.find(stop[0], place + 1, end)
+            end = end if place < 0 else place
+        return end
 
-    def _decode(self, token: int, is_last: bool) -> str:
-        decode = self._tokenizer.decode
-        self._held.append(token)
-        text = decode(self._context + self._held)
-        if is_last:
-            return text[self._given :]
-        new = text.rstrip(_UNFINISHED)[self._given :]
-        if new and not text.endswith(_UNFINISHED):
-            self._restart(self._held, unfinished=0)
-        elif not new and not decode([token, token]):
-            # A special token has no text, even doubled, as a leading space would have.
-            self._held.pop()
-        elif len(self._held) > _MAX_HELD_TOKENS:
-            # In a long run of stray bytes only the last few can still become a character.
-            new = text[self._given : -1]
-            self._restart(self._held[-_MAX_CHARACTER_BYTES:], unfinished=1)
-        else:
-            self._given += len(new)
-        return new
 
-    def _restart(self, context: list[int], unfinished: int) -> None:
-        self._context, self._held = context, []
-        self._given = len(self._tokenizer.decode(context)) - unfinished
+def _mark_special_tokens(
+    stop: tuple[str, ...], tokenizer: Tokenizer
+) -> tuple[tuple[str, ...], dict[int, str]]:
+    """A mark for each special token that a stop string names, and the strings in both spellings."""
+    marks: dict[int, str] = {}
+
+    def mark(token: int) -> str:
+        return marks.setdefault(token, chr(_FIRST_MARK + len(marks)))
+
+    marked = [tokenizer.replace_special_tokens(string, mark) for string in stop]
+    return tuple(dict.fromkeys([*stop, *marked])), marks
+
+
+class _Decoder:
+    """Turns tokens into text, with the same result however they are grouped into calls.
+
+    A tokenizer's decoder treats a first token differently, so tokens of whole characters are
+    decoded behind the one before them. Fragments of characters are put together here, because
+    a decoder would replace a whole run of them for one bad byte.
+    """
+
+    __slots__ = ("_after_fragment", "_bytes", "_in_prompt", "_previous", "_tokenizer")
+
+    def __init__(self, tokenizer: Tokenizer, prompt_tokens: Any) -> None:
+        self._tokenizer = tokenizer
+        self._previous: int | None = None
+        self._after_fragment = False
+        self._bytes = b""  # the start of a character
+        self._in_prompt = 0  # the U+FFFDs that the decoded prompt already has for those bytes
+        context: list[int] = []
+        for token in map(int, reversed(prompt_tokens)):
+            if (fragment := tokenizer.fragment(token)) != b"":
+                context.insert(0, token)
+            if fragment is None or len(context) == _MAX_CHARACTER_BYTES:
+                break
+        self.feed(context)
+        self._in_prompt = len(self._bytes.decode(errors="replace"))
+
+    def feed(self, tokens: Iterable[int]) -> str:
+        text = ""
+        for fragment, run in itertools.groupby(tokens, self._tokenizer.fragment):
+            if fragment is None:
+                text += self.flush() + self._characters(list(run))
+            elif fragment:
+                self._after_fragment = True
+                self._bytes += fragment * len(list(run))
+                text += self._take_bytes(final=False)
+        return text
+
+    def flush(self) -> str:
+        """Gives up on an unfinished character."""
+        return self._take_bytes(final=True) if self._bytes else ""
+
+    def _characters(self, tokens: list[int]) -> str:
+        # After a fragment, any whole token serves to tell the decoder that text came before.
+        previous = tokens[0] if self._after_fragment else self._previous
+        self._previous, self._after_fragment = tokens[-1], False
+        if previous is None:
+            return self._tokenizer.decode(tokens)
+        before = self._tokenizer.decode_one(previous)
+        return self._tokenizer.decode([previous, *tokens])[len(before) :]
+
+    def _take_bytes(self, final: bool) -> str:
+        text, used = codecs.utf_8_decode(self._bytes, "replace", final)
+        self._bytes = self._bytes[used:]
+        if text and self._in_prompt:
+            text, self._in_prompt = text.removeprefix("\ufffd" * self._in_prompt), 0
+        return text

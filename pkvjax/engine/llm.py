@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,10 +13,11 @@ from pkvjax._checks import check_instance, positive_int
 from pkvjax._sharding import least_of_all_processes, num_shards
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.decoding.sampling import Sampling
+from pkvjax.engine import encoding
 from pkvjax.engine import prompts as arguments
 from pkvjax.engine.buckets import Buckets, default_num_pages
-from pkvjax.engine.detokenizer import TextStream
-from pkvjax.engine.loading import load_model, load_text
+from pkvjax.engine.detokenizer import Detokenizer, detokenize
+from pkvjax.engine.loading import load
 from pkvjax.engine.progress import Progress, Stats, is_watched
 from pkvjax.engine.runner import Runner
 from pkvjax.engine.scheduler import Scheduler
@@ -52,14 +53,22 @@ class LLM:
         tokenizer: Location | None = None,
         progress: bool | None = None,
         mesh: Mesh | None = None,
+        revision: str | None = None,
     ) -> None:
         num_pages = _optional_size("num_pages", num_pages)
         page_size = positive_int("page_size", page_size)
         max_seq_len = _optional_size("max_seq_len", max_seq_len)
         max_batch_tokens = _optional_size("max_batch_tokens", max_batch_tokens)
         max_seqs = _optional_size("max_seqs", max_seqs)
-        self._model = model = load_model(name_or_folder, dtype, mesh)
-        self._tokenizer, self._eos_ids = load_text(name_or_folder, tokenizer)
+        model, self._tokenizer, self._eos_ids = load(
+            name_or_folder,
+            tokenizer=tokenizer,
+            revision=revision,
+            dtype=dtype,
+            mesh=mesh,
+            max_seq_len=max_seq_len,
+        )
+        self._model: CausalLM = model
         self._max_seq_len = max_seq_len or model.max_context
         self._prefix_caching, self._progress = bool(prefix_caching), progress
 
@@ -118,6 +127,22 @@ class LLM:
         """The tokens, steps, preemptions and seconds of the latest call."""
         return self._stats
 
+    def encode(
+        self, prompt: Any, *, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The token ids that `generate` would run for one prompt, however long it is."""
+        return encoding.encode(
+            "prompt",
+            prompt,
+            self._tokenizer,
+            vocab_size=self._model.vocab_size,
+            chat_template_kwargs=chat_template_kwargs,
+        ).tolist()
+
+    def decode(self, tokens: Any) -> str:
+        """The text of one list of token ids, without special tokens."""
+        return encoding.decode(tokens, self._tokenizer, vocab_size=self._model.vocab_size)
+
     def generate(
         self,
         prompts: Any,
@@ -128,19 +153,22 @@ class LLM:
         eos_ids: Iterable[int] | None = None,
         seed: int = 0,
         stop: str | Iterable[str] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Continues each prompt `n` times. Sample `j` of prompt `i` is result `i * n + j`.
 
         A prompt is a string, a list of token ids, or a list of chat messages, to which the chat
-        template is applied. A sample ends after `max_new_tokens` (one number, or one for each
-        prompt), a token in `eos_ids` (by default the checkpoint's) or a string in `stop`. It
-        depends on `seed` and its prompt, and not on the other prompts.
+        template is applied with `chat_template_kwargs`. A sample ends after `max_new_tokens` (one
+        number, or one for each prompt), a token in `eos_ids` (by default the checkpoint's) or a
+        string in `stop`. It depends on `seed` and its prompt, and not on the other prompts.
         """
-        sequences, ends = self._prepare(prompts, max_new_tokens, sampling, n, eos_ids, seed, stop)
+        sequences, ends = self._prepare(
+            prompts, max_new_tokens, sampling, n, eos_ids, seed, stop, chat_template_kwargs
+        )
         with self._lock:
             for _ in self._run(sequences, sampling, ends, streaming=False):
                 pass
-        return [self._completion(sequence) for sequence in sequences]
+        return [self._completion(sequence, ends) for sequence in sequences]
 
     def stream(
         self,
@@ -152,15 +180,18 @@ class LLM:
         eos_ids: Iterable[int] | None = None,
         seed: int = 0,
         stop: str | Iterable[str] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, but yields a chunk for every token as it comes.
 
         Leaving the loop early frees the pages. Another call, or new weights, ends the stream.
         """
-        sequences, ends = self._prepare(prompts, max_new_tokens, sampling, n, eos_ids, seed, stop)
+        sequences, ends = self._prepare(
+            prompts, max_new_tokens, sampling, n, eos_ids, seed, stop, chat_template_kwargs
+        )
         if self._tokenizer is not None:
             for sequence in sequences:
-                sequence.text = sequence.text or TextStream(self._tokenizer, ())
+                sequence.text = sequence.text or Detokenizer(self._tokenizer, sequence.prompt)
         return self._run(sequences, sampling, ends, streaming=True)
 
     def _prepare(
@@ -172,6 +203,7 @@ class LLM:
         eos_ids: Any,
         seed: int,
         stop: Any,
+        chat_template_kwargs: Any,
     ) -> tuple[list[Sequence], frozenset[int]]:
         """Checks the whole call before any of it runs. Returns its sequences and end tokens."""
         check_instance("sampling", sampling, Sampling, "Pass Sampling(temperature=...).")
@@ -184,8 +216,13 @@ class LLM:
         encoded = []
         for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
             name = f"prompts[{index}]"
-            ids = arguments.encode(
-                name, prompt, tokenizer, vocab_size=vocab_size, max_seq_len=longest
+            ids = encoding.encode(
+                name,
+                prompt,
+                tokenizer,
+                vocab_size=vocab_size,
+                max_seq_len=longest,
+                chat_template_kwargs=chat_template_kwargs,
             )
             arguments.check_length(name, len(ids), limit, longest)
             arguments.check_pages(name, len(ids), limit, self.cache)
@@ -193,7 +230,7 @@ class LLM:
         sequences = arguments.make_sequences(encoded, limits, n, seed)
         if stop and tokenizer is not None:
             for sequence in sequences:
-                sequence.text = TextStream(tokenizer, stop)
+                sequence.text = Detokenizer(tokenizer, sequence.prompt, stop)
         return sequences, ends
 
     def _run(
@@ -240,11 +277,13 @@ class LLM:
             self._runner.end()
             self._call = None
 
-    def _completion(self, sequence: Sequence) -> Completion:
+    def _completion(self, sequence: Sequence, ends: frozenset[int]) -> Completion:
+        text = None
         if sequence.text is not None:
-            text: str | None = str(sequence.text)
-        else:
-            text = self._tokenizer.decode(sequence.tokens) if self._tokenizer else None
+            text = sequence.text.text
+        elif self._tokenizer is not None:
+            ended = sequence.tokens[-1] in ends
+            text = detokenize(self._tokenizer, sequence.prompt, sequence.tokens, ended=ended)
         return Completion(
             text,
             sequence.tokens,

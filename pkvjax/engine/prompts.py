@@ -8,21 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
 
 from pkvjax._checks import int_at_least, positive_int
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.table import pages_for
+from pkvjax.engine.encoding import NO_TOKENIZER, Tokens, token_ids
 from pkvjax.engine.sequence import Sequence
 from pkvjax.hub.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 2**22
-# Text with more characters than this for each token allowed is refused without tokenizing it.
-MAX_CHARACTERS_PER_TOKEN = 256
-
-_NO_TOKENIZER = "this LLM has no tokenizer. Make it with tokenizer=name_or_folder"
-
-Tokens = Int[np.ndarray, " length"]
 
 
 def as_list(prompts: Any) -> list[Any]:
@@ -39,49 +33,12 @@ def as_list(prompts: Any) -> list[Any]:
     return [prompts] if is_one else prompts
 
 
-def encode(
-    name: str, prompt: Any, tokenizer: Tokenizer | None, *, vocab_size: int, max_seq_len: int
-) -> Tokens:
-    """The checked token ids of a string, a conversation or a token list."""
-    is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-    if is_chat or isinstance(prompt, str):
-        if tokenizer is None:
-            raise ValueError(f"{name} is text, but {_NO_TOKENIZER}, or pass token ids.")
-        try:
-            text = tokenizer.render_chat(prompt) if is_chat else prompt
-            if len(text) > MAX_CHARACTERS_PER_TOKEN * max_seq_len:
-                raise ValueError(f"{len(text)} characters cannot fit in {max_seq_len} tokens.")
-            # A chat template writes the start token itself.
-            prompt = tokenizer.encode(text, add_special_tokens=not is_chat)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from error
-    tokens = _token_ids(name, prompt, vocab_size, "a string, a list of token ids or of messages")
-    if tokens.size == 0:
-        raise ValueError(f"{name} is empty. Give at least one token to continue from.")
-    return tokens
-
-
-def _token_ids(name: str, value: Any, vocab_size: int, expected: str) -> Tokens:
-    try:
-        ids = np.asarray(value)
-    except ValueError:  # ragged
-        ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise TypeError(f"{name} must be {expected}, got {value!r:.80}.")
-    if (bad := ids[(ids < 0) | (ids >= vocab_size)]).size:
-        raise ValueError(
-            f"{name} holds {bad[0]}, but the model's token ids are 0 to {vocab_size - 1}. "
-            "Use the model's own tokenizer."
-        )
-    return ids.astype(np.int32)
-
-
 def end_tokens(eos_ids: Any, vocab_size: int) -> frozenset[int]:
     if isinstance(eos_ids, set | frozenset):
         eos_ids = list(eos_ids)
     elif np.ndim(eos_ids) == 0:
         eos_ids = [eos_ids]
-    return frozenset(_token_ids("eos_ids", eos_ids, vocab_size, "token ids").tolist())
+    return frozenset(token_ids("eos_ids", eos_ids, vocab_size, "token ids").tolist())
 
 
 def stop_strings(stop: Any, tokenizer: Tokenizer | None) -> tuple[str, ...]:
@@ -94,7 +51,7 @@ def stop_strings(stop: Any, tokenizer: Tokenizer | None) -> tuple[str, ...]:
             "For token ids, use eos_ids."
         )
     if strings and tokenizer is None:
-        raise ValueError(f"stop strings need text, but {_NO_TOKENIZER}.")
+        raise ValueError(f"stop strings need text, but {NO_TOKENIZER}.")
     return strings
 
 

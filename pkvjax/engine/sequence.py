@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Int
 
-from pkvjax.engine.detokenizer import TextStream
+from pkvjax.engine.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length"]
 
@@ -15,7 +15,8 @@ FinishReason = Literal["stop", "length"]
 class Completion:
     """One result of `LLM.generate`.
 
-    `text` leaves out special tokens and ends before a stop string; without a tokenizer it is None.
+    `text` is what the tokens add to the prompt, less special tokens and the end token. It ends
+    before a stop string, and without a tokenizer it is None.
     `tokens` include the end token, or the one that completed a stop string, and `logprobs` are the
     model's own. `num_cached_tokens` of the prompt were found in the cache and not computed.
     """
@@ -52,7 +53,7 @@ class Sequence:
     key: tuple[int, int]
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
-    text: TextStream | None = None
+    text: Detokenizer | None = None
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0
     # The device runs a step ahead of the host, so this may be one more than len(tokens).
@@ -89,7 +90,9 @@ class Sequence:
             self.finish_reason = "length"
         if self.text is None:
             return None
-        text = self.text.push(token, is_last=self.finish_reason is not None)
+        text = self.text.push(
+            token, is_end=token in eos_ids, is_last=self.finish_reason is not None
+        )
         if self.text.stopped:
             self.finish_reason = "stop"
         return text

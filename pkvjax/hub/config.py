@@ -108,8 +108,10 @@ def read_config(source: Any) -> Config:
 
 def end_tokens(folder: Path) -> tuple[int, ...]:
     """The ids that end a text: those of generation_config.json, or else of config.json."""
-    config = read_config(folder)
-    sources = [(config.origin, config.outer), (config.origin, config.fields)]
+    sources: list[tuple[str, Mapping[str, Any]]] = []
+    if (folder / "config.json").is_file():
+        config = read_config(folder)
+        sources += [(config.origin, config.outer), (config.origin, config.fields)]
     if (path := folder / "generation_config.json").is_file():
         sources.insert(0, (str(path), read_json(path)))
     for origin, fields in sources:

@@ -44,7 +44,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def locate_config(name_or_folder: Location) -> Path:
+def locate_config(name_or_folder: Location, revision: str | None = None) -> Path:
     """The config.json of a folder or a hub model, or the file itself. Nothing else is fetched."""
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(f"expected a hub name or a folder, got {name_or_folder!r}")
@@ -57,12 +57,12 @@ def locate_config(name_or_folder: Location) -> Path:
         return path / "config.json"
     if not isinstance(name_or_folder, str):
         raise FileNotFoundError(f"the folder {path} does not exist")
-    return _download(name_or_folder, "config.json")
+    return _download(name_or_folder, "config.json", revision)
 
 
-def locate_checkpoint(name_or_folder: Location) -> Path:
+def locate_checkpoint(name_or_folder: Location, revision: str | None = None) -> Path:
     """The folder with a model's config, weights and tokenizer, downloaded first if need be."""
-    folder = locate_config(name_or_folder).parent
+    folder = locate_config(name_or_folder, revision).parent
     if Path(name_or_folder).expanduser().exists():
         return folder
     # The hub's cache names the folder after its commit. Asking for that commit keeps the files
@@ -80,14 +80,14 @@ def locate_checkpoint(name_or_folder: Location) -> Path:
     return folder
 
 
-def locate_tokenizer(name_or_folder: Location) -> Path:
+def locate_tokenizer(name_or_folder: Location, revision: str | None = None) -> Path:
     """The folder with a tokenizer and any configs beside it. No weights are fetched."""
     path = Path(name_or_folder).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
     if not isinstance(name_or_folder, str):
         raise FileNotFoundError(f"the folder {path} does not exist")
-    folder = _download(name_or_folder, "tokenizer.json").parent
+    folder = _download(name_or_folder, "tokenizer.json", revision).parent
     for filename in _SMALL_FILES:
         _download_if_present(name_or_folder, filename, folder.name)
     return folder

@@ -1,109 +1,185 @@
-"""Text to token ids and back, exactly as a checkpoint's tokenizer.json has it."""
+"""Text to token ids and back, and a checkpoint's chat template."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tokenizers
 
-from pkvjax.hub._transformers import import_transformers
+from pkvjax.hub import chat
+from pkvjax.hub._transformers import import_transformers, quiet_transformers
 from pkvjax.hub.files import read_json
 
-Messages = Sequence[Mapping[str, Any]]
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
     """The tokenizer and chat template in a checkpoint's folder.
 
-    It reads tokenizer.json itself, because `AutoTokenizer` rebuilds some tokenizers from its own
-    idea of their class and then splits text differently.
+    tokenizer.json goes to transformers' generic class as it is, because `AutoTokenizer` rebuilds
+    some tokenizers from its own idea of their class and then splits text differently.
     """
 
     def __init__(self, folder: Path | str) -> None:
-        self._folder = Path(folder)
-        path = self._folder / "tokenizer.json"
-        if not path.is_file():
-            raise FileNotFoundError(
-                f"{self._folder} has no tokenizer.json. Write one with transformers' "
-                "AutoTokenizer.from_pretrained and save_pretrained."
+        self._folder = folder = Path(folder)
+        backend = _read_backend(folder)
+        with quiet_transformers() as transformers:
+            self._wrapper = transformers.TokenizersBackend(
+                tokenizer_object=backend, **_read_settings(folder, backend)
             )
-        try:
-            self._backend = tokenizers.Tokenizer.from_buffer(
-                path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-            )
-        except ValueError as error:
-            raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
-        # Settings left over from training would silently cut or pad prompts.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._settings = self._read_settings()
-        self._template = self._read_template()
+        self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
+        added = self._backend.get_added_tokens_decoder()
+        self._special_ids = {token.content: i for i, token in added.items() if token.special}
+        self.eos_id: int | None = self._wrapper.eos_token_id
+        self.absorbs_spaces = any(token.lstrip for token in added.values())
+        self.decode_one = functools.cache(lambda token: self.decode([token]))
+        self.fragment = functools.cache(self._fragment)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self._wrapper.chat_template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`, after the start token if the model has one."""
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a string, got {type(text).__name__}.")
+        """The ids of `text`, after one start token if the model has one."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"text is not valid Unicode: {error}. Read it as UTF-8.") from error
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, this works out no offsets, and lets other threads run.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids = encoding.ids
+        has_own_start = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
+        return ids[1:] if has_own_start else ids
 
-    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        return self._backend.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)
+    def decode(self, ids: list[int]) -> str:
+        """The decoder's own text, with special tokens. Results get theirs from the detokenizer."""
+        return self._backend.decode(ids, skip_special_tokens=False)
 
-    def render_chat(self, messages: Messages) -> str:
-        """The prompt that asks the model for the next message of a conversation."""
-        if self._template is None:
+    def render_chat(self, messages: chat.Messages, options: Mapping[str, Any]) -> str:
+        """The prompt that asks for the next message. `options` go to `apply_chat_template`."""
+        if not (self.has_chat_template or options.get("chat_template")):
             raise ValueError(f"{self._folder} has no chat template. Pass plain text instead.")
-        if not messages or not all(
-            isinstance(message, Mapping) and {"role", "content"} <= message.keys()
-            for message in messages
-        ):
-            raise ValueError(
-                f"messages must be a list of dicts with a role and a content, got {messages!r}."
-            )
-        special_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in self._settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
+        return chat.render(self._wrapper, messages, options)
+
+    def replace_special_tokens(self, text: str, replacement: Callable[[int], str]) -> str:
+        """`text` with each special token that it names replaced, by a function of its id."""
+        return self._special_names.sub(lambda name: replacement(self._special_ids[name[0]]), text)
+
+    @functools.cached_property
+    def _special_names(self) -> re.Pattern[str]:
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def _fragment(self, token: int) -> bytes | None:
+        """The bytes of a token that is not whole characters, and None for one that is.
+
+        A special token has no bytes, and nor has an id that only pads the model's vocabulary.
+        """
+        piece = self._backend.id_to_token(token)
+        if piece is None or piece in self._special_ids:
+            return b""
+        if "\ufffd" in piece or "\ufffd" not in self.decode_one(token):
+            return None
+        if piece.isascii():
+            return bytes.fromhex(piece[3:5])  # SentencePiece's <0xE2>
+        return bytes(map(_byte_level_alphabet().__getitem__, piece))
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """A byte that is printable stands for itself. The others take the letters after 255."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    printable = [ord(letter) for letter in letters if ord(letter) < 256]
+    others = sorted(set(range(256)) - set(printable))
+    return dict(zip(letters, printable + others, strict=True))
+
+
+def _read_backend(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} has no tokenizer.json. Write one with transformers' "
+            "AutoTokenizer.from_pretrained and save_pretrained."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
+    # Settings left over from training would silently cut or pad prompts.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _read_settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    """The added tokens, special tokens and templates in the files beside tokenizer.json."""
+    settings = _read(folder, "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # older releases kept them in two other files
+        settings |= _read(folder, "special_tokens_map.json")
+        settings["added_tokens_decoder"] = {
+            index: content
+            for content, index in _read(folder, "added_tokens.json").items()
+            if backend.token_to_id(content) is None
         }
-        templates = import_transformers("transformers.utils.chat_template_utils")
-        try:
-            rendered, _ = templates.render_jinja_template(
-                [list(messages)],
-                chat_template=self._template,
-                add_generation_prompt=True,
-                **special_tokens,
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"The chat template rejects these messages: {error}") from error
-        return rendered[0]
+    named = _class_defaults(folder, settings, backend) | settings
+    others: list[Any] = []
+    for field in ("extra_special_tokens", "additional_special_tokens"):
+        if isinstance(extra := settings.get(field) or [], dict):
+            named |= extra
+        else:
+            others += extra
+    return {
+        name: _token(token)
+        for name, token in named.items()
+        if name.endswith("_token") and token and isinstance(token, str | dict)
+    } | {
+        "extra_special_tokens": [_token(token) for token in others],
+        "added_tokens_decoder": {
+            int(index): _token(token if isinstance(token, dict) else {"content": token})
+            for index, token in settings["added_tokens_decoder"].items()
+        },
+        "split_special_tokens": bool(settings.get("split_special_tokens")),
+        "chat_template": _read_templates(folder, settings),
+    }
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        # The template writes the start token itself.
-        return self.encode(self.render_chat(messages), add_special_tokens=False)
 
-    def _read(self, name: str) -> dict[str, Any]:
-        path = self._folder / name
-        return read_json(path) if path.is_file() else {}
+def _class_defaults(
+    folder: Path, settings: dict[str, Any], backend: tokenizers.Tokenizer
+) -> dict[str, str]:
+    """The special tokens that the tokenizer's class would assume, if the vocabulary has them."""
+    auto = import_transformers("transformers.models.auto.tokenization_auto")
+    config = _read(folder, "config.json")
+    name = (
+        settings.get("tokenizer_class")
+        or config.get("tokenizer_class")
+        or auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type"))
+    )
+    if not name or (cls := auto.tokenizer_class_from_name(name)) is None:
+        return {}
+    return {
+        field: parameter.default
+        for field, parameter in inspect.signature(cls.__init__).parameters.items()
+        if isinstance(parameter.default, str) and backend.token_to_id(parameter.default) is not None
+    }
 
-    def _read_settings(self) -> dict[str, Any]:
-        """Both files name special tokens. The one that transformers heeds wins."""
-        settings, tokens = map(self._read, ("tokenizer_config.json", "special_tokens_map.json"))
-        settings = tokens | settings if "added_tokens_decoder" in settings else settings | tokens
-        extra = settings.get("extra_special_tokens")
-        return settings | extra if isinstance(extra, dict) else settings
 
-    def _read_template(self) -> str | None:
-        if (path := self._folder / "chat_template.jinja").is_file():
-            return path.read_text(encoding="utf-8-sig")
-        template = (self._read("chat_template.json") | self._settings).get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}.get("default")
-        return template
+def _read_templates(folder: Path, settings: dict[str, Any]) -> Any:
+    """One template, or several by name. Files of their own come before the settings."""
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (path := folder / "chat_template.jinja").is_file():
+        paths["default"] = path
+    templates = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+    return templates or (_read(folder, "chat_template.json") | settings).get("chat_template")
+
+
+def _token(token: str | dict[str, Any]) -> str | tokenizers.AddedToken:
+    if isinstance(token, str):
+        return token
+    return tokenizers.AddedToken(**{name: token[name] for name in _TOKEN_FIELDS if name in token})
+
+
+def _read(folder: Path, name: str) -> dict[str, Any]:
+    return read_json(folder / name) if (folder / name).is_file() else {}

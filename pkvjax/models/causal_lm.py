@@ -18,7 +18,7 @@ from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import read_config
 from pkvjax.hub.files import Location, locate_checkpoint, locate_config
 from pkvjax.models.decoder import DecoderLayer, Hidden
-from pkvjax.models.families import Architecture, read_architecture
+from pkvjax.models.families import Architecture, Implementation, read_architecture
 from pkvjax.models.rope import Rope, Rotation
 from pkvjax.models.vocabulary import Vocabulary
 from pkvjax.models.weights import (
@@ -159,7 +159,7 @@ class CausalLM(nnx.Module):
         rows, length = tokens.shape
         if len(lengths) != rows:
             raise ValueError(f"lengths has {len(lengths)} rows, but tokens has {rows}.")
-        self._check_context(length, "the width of tokens")
+        check_context(self, length, "the width of tokens")
         if is_concrete(lengths):
             known = np.asarray(lengths)
             if (bad := known[(known < 0) | (known > length)]).size:
@@ -203,7 +203,7 @@ class CausalLM(nnx.Module):
                 )
         if self.mesh is not None:
             self._check_sharding(cache.layers[0], Split.of_mesh(self.mesh))
-        self._check_context(cache.max_seq_len, "the cache's max_seq_len")
+        check_context(self, cache.max_seq_len, "the cache's max_seq_len")
 
     def _check_sharding(self, pages: KVPages, wanted: Split) -> None:
         """A pool laid out in any other way would be sent between devices in every layer."""
@@ -214,14 +214,6 @@ class CausalLM(nnx.Module):
             raise ValueError(
                 f"The model's heads are divided over the mesh axis {axis!r}, and the cache's are "
                 "not. Make it with KVCache.create(model.spec, ..., mesh=model.mesh)."
-            )
-
-    def _check_context(self, length: int, what: str) -> None:
-        limit = self._architecture.ropes[0].limit
-        if limit is not None and length > limit:
-            raise ValueError(
-                f"rope_type 'longrope' is supported up to original_max_position_embeddings, "
-                f"{limit} tokens, but {what} is {length}. Lower it."
             )
 
     def _check_ids(self, ids: np.ndarray) -> None:
@@ -238,6 +230,21 @@ class CausalLM(nnx.Module):
         )
 
     __str__ = __repr__
+
+
+def read_skeleton(config: Any, implementation: Implementation, mesh: Mesh | None) -> CausalLM:
+    """The model of a config, with descriptions in place of its weights."""
+    return CausalLM(read_architecture(read_config(config), implementation), mesh)
+
+
+def check_context(model: CausalLM, length: int, what: str) -> None:
+    """Refuses a length at which the model's RoPE would change its frequencies."""
+    limit = model._architecture.ropes[0].limit
+    if limit is not None and length > limit:
+        raise ValueError(
+            f"rope_type 'longrope' is supported up to original_max_position_embeddings, "
+            f"{limit} tokens, but {what} is {length}. Lower it."
+        )
 
 
 _rotation = jax.jit(Rope.at, static_argnums=0)

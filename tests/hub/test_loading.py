@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from pkvjax import CausalLM
-from pkvjax.engine.loading import load_text
+from pkvjax.engine.loading import load
 from pkvjax.hub import files
 from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import end_tokens
@@ -218,6 +218,6 @@ def test_a_tokenizer_needs_no_weights_beside_it(hub, tmp_path):
     for name in ("whole", "words"):
         byte_tokenizer().save(str(tmp_path / name / "tokenizer.json"))
     for source in ("a/whole", "a/words", tmp_path / "words"):
-        tokenizer, ends = load_text(model, source)
+        _, tokenizer, ends = load(model, tokenizer=source)
         assert (len(tokenizer.encode("abc")), ends) == (3, {3})
     assert "model.safetensors" not in hub.asked

@@ -55,12 +55,10 @@ def test_tokenizer_and_end_tokens(smollm2):
     tokenizer = Tokenizer(smollm2)
     for case in CASES:
         assert tokenizer.encode(case["text"]) == case["prompt"]
-        assert tokenizer.decode(case["prompt"], skip_special_tokens=False) == case["text"]
-    chat = tokenizer.render_chat([{"role": "user", "content": "Hi"}])
+        assert tokenizer.decode(case["prompt"]) == case["text"]
+    chat = tokenizer.render_chat([{"role": "user", "content": "Hi"}], {})
     assert chat.endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
     assert end_tokens(Path(smollm2)) == (2,)
-    with pytest.raises(ValueError, match="role"):
-        tokenizer.encode_chat([{"content": "Hi"}])
 
 
 MEASURE_LOADING = """
