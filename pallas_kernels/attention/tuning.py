@@ -64,9 +64,9 @@ def _for_portable(problem: Problem, target: Target, one_query_tile: bool) -> Til
     queries = MMA_ROWS if one_query_tile or dim > 128 else 2 * MMA_ROWS
     keys = 64 if dim * queries <= 128 * MMA_ROWS else 32
     stages = 2
-    used = 2 * dim * (queries + 2 * stages * keys) + BARRIER_BYTES
+    used = 2 * dim * (queries + 2 * stages * keys)  # this kernel has no barrier objects
     # Registers allow two thread blocks on a multiprocessor.
-    resident = min(target.shared_bytes // used, 2)
+    resident = min(target.resident_thread_blocks(used), 2)
     return Tiling(
         queries,
         keys,

@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32, Shaped
 
+from pallas_kernels.common.mosaic_private import tiled_layout
 from pallas_kernels.common.ptx import Layout
 
 # The layout of a matmul's accumulator, for `wgmma` and `mma` alike, and of one value for each row.
@@ -28,13 +29,7 @@ def contiguous(columns: int, vector: int | None = None) -> Layout:
     lanes = math.gcd(columns // vector, 32)
     rows = 32 // lanes
     tiling = plgpu.Tiling(((4 * rows, lanes * vector), (rows, lanes * vector), (vector,)))
-    layout: Layout = plgpu.Layout.TILED(
-        tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1, _check_canonical=False
-    )
-    canonical = layout.to_mgpu().canonicalize()
-    return plgpu.Layout.TILED(
-        canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim
-    )
+    return tiled_layout(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
 def row_numbers(count: int, layout: Layout) -> Int32[Array, "count"]:

@@ -18,6 +18,12 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 from jaxtyping import Array, Bool, Int32, Shaped
 
+from pallas_kernels.common.mosaic_private import (
+    from_registers,
+    offset_pointer,
+    pointer_to,
+    swizzled_transfers,
+)
 from pallas_kernels.common.types import Ref
 
 Layout = Any  # of an array over the threads of a warpgroup
@@ -58,7 +64,7 @@ def _accesses(
     i32, i64 = int_type(32), int_type(64)
     ref_type = ir.MemRefType(ref.type)
     length, width = ref_type.shape[0], math.prod(ref_type.shape[1:])
-    base = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(ref))
+    base = llvm.ptrtoint(i64, pointer_to(ref))
     item_bytes = mgpu.bytewidth(ref_type.element_type)
     if len(shape) == 2:
         rows = rows.broadcast_in_dim(shape, (0,), layout)
@@ -120,7 +126,7 @@ def gather(
             words = ptx(code, "=r," * count + "b,l", [valid, address], count)
             packed = vector.from_elements(ir.VectorType.get((count,), int_type(32)), words)
             registers[index] = vector.bitcast(register_type, packed)
-        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=signed)
+        return from_registers(registers, tiled, is_signed=signed)
 
     return load(ref, rows)
 
@@ -159,10 +165,10 @@ def take_ticket(counter: Ref, into: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
     def take(_: Any, counter: ir.Value, into: ir.Value) -> None:
-        address = llvm.ptrtoint(int_type(64), mgpu.utils.memref_ptr(counter))
+        address = llvm.ptrtoint(int_type(64), pointer_to(counter))
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
             [ticket] = ptx("atom.global.add.u32 $0, [$1], 1;", "=r,l", [address], 1)
-            llvm.store(ticket, mgpu.utils.memref_ptr(into))
+            llvm.store(ticket, pointer_to(into))
 
     take(counter, into)
 
@@ -185,7 +191,7 @@ def zero_row(tile: Ref, row: Int32[Array, ""], transforms: tuple[Any, ...]) -> N
         for size, index in ((chunks, chunk), (rows, within), (words, word)):
             offset = arith.addi(arith.muli(offset, mgpu.c(size, i32)), index)
         with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, chunk, mgpu.c(chunks, i32))):
-            pointer = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(tile), [offset], i32)
+            pointer = offset_pointer(pointer_to(tile), offset, i32)
             llvm.store(mgpu.c(0, i32), pointer)
 
     zero(tile, row)
@@ -245,7 +251,7 @@ def relabel(x: Array, source: Layout, target: Layout) -> Array:
         for index, register in np.ndenumerate(x.registers):
             element = source.to_mgpu().tiling.untile_indices(index)
             registers[tiled.tiling.tile_indices(element)] = register
-        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=None)
+        return from_registers(registers, tiled)
 
     return reorder(x)
 
@@ -265,9 +271,7 @@ def start_gather(
         swizzle, size = transforms[1].swizzle, 2 * tiled.vector_length
         # Only 16-byte copies may bypass the L1 cache.
         code = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-        for select, *_unused, target in mgpu.FragmentedArray.transfer_tiled(
-            tile, swizzle, tiled, shape, optimized=False
-        ):
+        for select, target in swizzled_transfers(tile, swizzle, tiled, shape):
             valid, address = select(sources)
             read = arith.select(valid, mgpu.c(size, i32), mgpu.c(0, i32))  # the rest is zeroed
             ptx(code, "r,l,r", [target, address, read])

@@ -12,6 +12,7 @@ PAGE_SIZES = (8, 16, 32, 64, 128, 256)
 MAX_HEAD_DIM = 256
 MMA_ROWS = 64  # the rows that one warpgroup multiplies at once
 BARRIER_BYTES = 2048  # shared memory left for barriers and alignment
+_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, by CUDA, for each thread block
 
 # Shared memory that one thread block may use, in KiB. Cards not listed have the least, 99.
 _SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
@@ -29,6 +30,10 @@ class Target:
     def shared_bytes(self) -> int:
         return 1024 * _SHARED_KIB.get(self.capability, 99)
 
+    def resident_thread_blocks(self, shared_bytes: int) -> int:
+        """How many thread blocks that each use `shared_bytes` fit on a multiprocessor at once."""
+        return (self.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+
 
 def current_target() -> Target | None:
     """The default device, or None if it is not an NVIDIA GPU."""
@@ -41,6 +46,25 @@ def current_target() -> Target | None:
     return Target(capability, device.core_count, has_wgmma=capability == (9, 0))
 
 
+def why_not_this_jax() -> str | None:
+    """Why no kernel, for attention or for matmuls, can run under this JAX, or None if they can."""
+    oldest = ".".join(map(str, OLDEST_JAX))
+    if jax.__version_info__ < OLDEST_JAX:
+        return (
+            f"the kernels need JAX {oldest} or later, and this is {jax.__version__}; upgrade JAX, "
+            "which takes Python 3.12 or later"
+        )
+
+    from pallas_kernels.common import mosaic_private  # Mosaic GPU is slow to import
+
+    if missing := mosaic_private.first_missing():
+        return (
+            f"the attention and matmul kernels need Mosaic GPU's {missing}, which JAX "
+            f"{jax.__version__} lacks; upgrade pkvjax, or install JAX {oldest}"
+        )
+    return None
+
+
 def why_unsupported(
     *, q_dtype: DTypeLike, pool_dtype: DTypeLike, head_dim: int, page_size: int
 ) -> str | None:
@@ -49,11 +73,8 @@ def why_unsupported(
     q_dtype, pool_dtype = jnp.dtype(q_dtype), jnp.dtype(pool_dtype)
     if target is None:
         return "the default device is not an NVIDIA GPU"
-    if jax.__version_info__ < OLDEST_JAX:
-        return (
-            f"the kernels need JAX {'.'.join(map(str, OLDEST_JAX))} or later, and this is "
-            f"{jax.__version__}; upgrade JAX, which takes Python 3.12 or later"
-        )
+    if reason := why_not_this_jax():
+        return reason
     if target.capability < (8, 0):
         major, minor = target.capability
         return f"the kernels need compute capability 8.0 or later, and this GPU has {major}.{minor}"

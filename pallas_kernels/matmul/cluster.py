@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float32
 
+from pallas_kernels.common.mosaic_private import from_registers, pointer_to
 from pallas_kernels.common.ptx import Layout, int_type, ptx
 from pallas_kernels.common.types import Ref
 
@@ -41,7 +42,7 @@ def reduce_scatter(
         i32, stride = int_type(32), _THREADS * 4 * _WORDS
         groups = [_grouped(share) for share in shares]
         size = len(groups[0]) * stride
-        own = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(scratch))
+        own = llvm.ptrtoint(i32, pointer_to(scratch))
         own = arith.addi(own, arith.muli(mgpu.thread_idx(), mgpu.c(4 * _WORDS, i32)))
         [slot] = ptx(
             f"mov.u32 $0, %cluster_ctarank; mad.lo.u32 $0, $0, {size}, $1;", "=&r,r", [own], 1
@@ -99,6 +100,6 @@ def _ungrouped(
         for index, old in np.ndenumerate(array.registers):
             elements = [next(words) for _ in range(old.type.shape[0])]
             registers[index] = vector.from_elements(old.type, elements)
-        return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=None)
+        return from_registers(registers, array.layout)
 
     return [refilled(array) for array in like]

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -25,7 +24,8 @@ def choose_matmul(
 ) -> Callable[..., Array] | None:
     """The kernel for four operands like these, or None if the matmul is better left to XLA."""
     gpu = target.current_target()
-    if gpu is None or not gpu.has_wgmma or jax.__version_info__ < target.OLDEST_JAX:
+    # A model's attention warns of an unsuitable JAX, once for all the kernels.
+    if gpu is None or not gpu.has_wgmma or target.why_not_this_jax():
         return None
     (tokens, inputs), outputs = x.shape, len(matrix) // fusion.halves
     if not 0 < tokens <= target.MMA_ROWS or matrix.size < _SMALLEST_MATRIX:

@@ -11,11 +11,25 @@ from pallas_kernels.common import target
 
 OLDEST_INTERPRETER = (0, 12, 1)
 H100 = target.Target((9, 0), multiprocessors=132, has_wgmma=True)
+needs_kernels = pytest.mark.skipif(
+    jax.__version_info__ < target.OLDEST_JAX, reason="this JAX is too old for the kernels"
+)
 
 
 def pretend(gpu):
     """The kernels are chosen and tiled as for this GPU."""
     return mock.patch.object(target, "current_target", lambda: gpu)
+
+
+def kernels_in(function, *args):
+    """The kernels that an H100 would be given."""
+    jax.clear_caches()
+    try:
+        with pretend(H100), mock.patch.object(jax, "default_backend", lambda: "gpu"):
+            lowered = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+    finally:
+        jax.clear_caches()
+    return lowered.as_text().count("custom_call @mosaic_gpu")
 
 
 def kernel_backend(name):
