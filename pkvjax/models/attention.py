@@ -13,7 +13,7 @@ from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.config import is_positive
 from pkvjax.models.families import AttentionSettings, Norm
-from pkvjax.models.layers import Linear, RMSNorm
+from pkvjax.models.layers import Linear, RMSNorm, project
 from pkvjax.models.rope import Rope, Rotation, rotate
 from pkvjax.models.weights import materialise, random_source, weight_dtype
 from pkvjax.pages.batch import Batch
@@ -62,7 +62,7 @@ class Attention(nnx.Module):
     ) -> tuple[Queries, Keys, Keys]:
         s = self.settings
         group = s.num_q_heads // s.num_kv_heads
-        fused = self.qkv(x, norm=norm)
+        fused = project(self.qkv, x, norm=norm)
         kv_heads = fused.shape[1] // ((group + 2) * s.head_dim)
         fused = fused.reshape(len(x), kv_heads, group + 2, s.head_dim)
         q = fused[:, :, :group].reshape(len(x), kv_heads * group, s.head_dim)
@@ -91,7 +91,8 @@ class Attention(nnx.Module):
             soft_cap=s.soft_cap,
             implementation=s.implementation,
         )
-        return self.out(heads.reshape(len(q), q.shape[1] * s.head_dim), over, residual=residual)
+        heads = heads.reshape(len(q), q.shape[1] * s.head_dim)
+        return project(self.out, heads, over, residual=residual)
 
 
 class PagedAttention(Attention):

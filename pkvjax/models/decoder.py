@@ -1,7 +1,9 @@
 """One decoder layer, for every family."""
 
 import functools
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from flax import nnx
@@ -12,7 +14,7 @@ from jaxtyping import Array, Float
 from pkvjax._sharding import Split
 from pkvjax.models.attention import Attention, Keys, Queries
 from pkvjax.models.families import Architecture
-from pkvjax.models.layers import GatedMLP, RMSNorm, weight_specs
+from pkvjax.models.layers import GatedMLP, Linear, RMSNorm, weight_specs
 from pkvjax.models.rope import Rotation
 from pkvjax.pages.batch import Batch
 from pkvjax.pages.pool import KVPages
@@ -52,7 +54,7 @@ class DecoderLayer(nnx.Module):
         if self.mesh is None:
             return self._begin(x, rotation)
         split = Split.of_mesh(self.mesh)
-        specs = weight_specs(self, split), P(), P()
+        specs = self._weight_specs(split), P(), P()
         return split.run(DecoderLayer._begin, (self, x, rotation), specs, split.spec(1))
 
     @jax.jit
@@ -61,9 +63,19 @@ class DecoderLayer(nnx.Module):
         if self.mesh is None:
             return self._finish(x, q, pages, batch)
         split = Split.of_mesh(self.mesh)
-        specs = weight_specs(self, split), P(), *split.head_specs((q, pages)), P()
+        specs = self._weight_specs(split), P(), *split.head_specs((q, pages)), P()
         local = functools.partial(DecoderLayer._finish, over=split.over)
         return split.run(local, (self, x, q, pages, batch), specs, P())
+
+    def _weight_specs(self, split: Split) -> Any:
+        for path in ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down"):
+            if not isinstance(layer := operator.attrgetter(path)(self), Linear):
+                raise TypeError(
+                    f"A layer's {path} has been replaced by a {type(layer).__name__}, whose "
+                    "weights cannot be divided over the model's mesh. Make the model without "
+                    "mesh=, or add the change to the original layer's weight."
+                )
+        return weight_specs(self, split)
 
     def _begin(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Keys, Keys]:
         return self.attention._project(x, rotation, self.attention_norm)

@@ -1,6 +1,7 @@
 """The dense pieces of a decoder. Each holds `Weight`s until it is materialised."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -76,6 +77,27 @@ class Linear(nnx.Module):
         return epilogue(y, activation, residual)
 
 
+def project(
+    layer: Callable[..., Array],
+    x: Float[Array, "tokens inputs"],
+    over: tuple[str, ...] = (),
+    *,
+    norm: RMSNorm | None = None,
+    activation: Activation | None = None,
+    residual: Float[Array, "tokens outputs"] | None = None,
+) -> Float[Array, "tokens outputs"]:
+    """Calls a `Linear`, or a module such as `nnx.LoRA` that a user has put in its place.
+
+    Such a module stands for the matmul and the bias alone, so nothing is fused into it.
+    """
+    if isinstance(layer, Linear):
+        return layer(x, over, norm=norm, activation=activation, residual=residual)
+    # An adapter's parameters may be wider than the weights that it wraps.
+    nodes = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, Linear))
+    dtype = next((node.weight.dtype for node in nodes if isinstance(node, Linear)), x.dtype)
+    return epilogue(layer(x if norm is None else norm(x)).astype(dtype), activation, residual)
+
+
 def weight_specs(module: nnx.Module, split: Split) -> Any:
     """How the weights of `module` are divided. Those of all but linear layers are whole."""
 
@@ -110,5 +132,5 @@ class GatedMLP(nnx.Module):
         norm: RMSNorm,
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
-        gated = self.gate_up(x, norm=norm, activation=ACTIVATIONS[self.activation])
-        return self.down(gated, over, residual=residual)
+        gated = project(self.gate_up, x, norm=norm, activation=ACTIVATIONS[self.activation])
+        return project(self.down, gated, over, residual=residual)
