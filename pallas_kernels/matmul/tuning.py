@@ -7,6 +7,10 @@ from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 _DEPTHS = (64, 128, 256)
 _MAX_MATRIX_ROWS = 224  # in a thread block: more do not fit its registers
 _SPLIT_K_COST = 1 << 14  # of the split-K reduction, in weights read
+_WAVE_COST = 1 << 14  # of filling the pipeline at the start of a wave, in weights read
+# The multiprocessors of the largest Hopper card. A matrix that it cannot take in one wave is left
+# to XLA on every card. Smaller cards take the same matrices as it does, if need be in more waves.
+_FULL_WAVE = 132
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,28 +26,32 @@ class GemmTiling:
 def choose_gemm(
     tokens: int, inputs: int, outputs: int, halves: int, target: Target
 ) -> GemmTiling | None:
-    """Of the tilings that run in one wave, that in which a multiprocessor reads the least.
+    """The tiling in which a multiprocessor reads the least, in one wave if that is possible.
 
-    `halves` is 2 if each output has a gate.
+    `halves` is 2 if each output has a gate. Returns None if no tiling suits the shape.
     """
 
-    def traffic(cut: tuple[int, int]) -> int:
+    def thread_blocks(cut: tuple[int, int]) -> int:
         columns, splits = cut
+        return outputs // columns * splits
+
+    def cost(cut: tuple[int, int]) -> tuple[bool, int]:
+        columns, splits = cut
+        waves = -(-thread_blocks(cut) // target.multiprocessors)
         # The tokens come from L2, at about half the cost.
-        return inputs // splits * (halves * columns + tokens // 2) + (splits > 1) * _SPLIT_K_COST
+        traffic = inputs // splits * (halves * columns + tokens // 2)
+        return waves > 1, waves * (traffic + _WAVE_COST + (splits > 1) * _SPLIT_K_COST)
 
     # With larger clusters some multiprocessors stay empty.
     cuts = [
         (columns, splits)
         for splits in (1, 2)
         for columns in range(8 * splits, _MAX_MATRIX_ROWS // halves + 1, 8 * splits)
-        if outputs % columns == 0
-        and inputs % (_DEPTHS[0] * splits) == 0
-        and outputs // columns * splits <= target.multiprocessors
+        if outputs % columns == 0 and inputs % (_DEPTHS[0] * splits) == 0
     ]
-    if not cuts:
+    if not any(thread_blocks(cut) <= _FULL_WAVE for cut in cuts):
         return None
-    columns, splits = min(cuts, key=traffic)
+    columns, splits = min(cuts, key=cost)
 
     def stages(depth: int) -> int:
         stage_bytes = 2 * depth * (halves * columns + MMA_ROWS + 1)
