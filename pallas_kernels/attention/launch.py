@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.attention import schedule, tuning
 from pallas_kernels.attention.problem import Inputs, Outputs, Problem
 from pallas_kernels.common import target
+from pallas_kernels.common.modes import default_dtypes
 from pallas_kernels.common.shard_map import on_own_device
 
 
@@ -65,6 +66,7 @@ def paged_attention(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@default_dtypes()
 def _launch(
     problem: Problem,
     tiling: tuning.Tiling,

@@ -29,6 +29,7 @@ from pallas_kernels.common.layouts import (
     row_numbers,
     swizzled,
 )
+from pallas_kernels.common.modes import default_dtypes
 from pallas_kernels.common.target import MMA_ROWS
 from pallas_kernels.common.types import Ref
 from pallas_kernels.matmul import cluster
@@ -169,6 +170,7 @@ def _cut(x: Array, count: int) -> list[Array]:
     return [x[:, i * width : (i + 1) * width] for i in range(count)]
 
 
+@default_dtypes()
 def run(
     tiling: GemmTiling,
     fusion: Fusion,

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints
 from pallas_kernels.common.layouts import contiguous, filled, row_numbers
+from pallas_kernels.common.modes import default_dtypes
 from pallas_kernels.common.types import Ref
 from pallas_kernels.matmul.fusion import Fusion
 
@@ -26,6 +27,7 @@ def takes(matrix: Array) -> bool:
     return len(matrix) % (2 * _WARPS) == 0 and matrix.shape[1] % _PIECE == 0
 
 
+@default_dtypes()
 def run(
     fusion: Fusion, x: Array, matrix: Array, gain: Array | None, residual: Array | None
 ) -> Array:

@@ -13,7 +13,8 @@ from pallas_kernels.attention import tuning
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.common import target
 from pkvjax import Batch, KVPages, paged_attention
-from tests.kernels.backends import pretend
+from tests.kernels.backends import needs_kernels, pretend
+from tests.modes import in_each_mode
 
 BF16, FP16, FP8 = jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn
 CAPABILITIES = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
@@ -23,9 +24,6 @@ CALLS = {
     "prefill-options": (4096, 7, 80, 8, FP16, FP16, True),
     "prefill-fp8": (4096, 71, 256, 256, BF16, FP8, False),
 }
-needs_kernels = pytest.mark.skipif(
-    jax.__version_info__ < target.OLDEST_JAX, reason="this JAX is too old for the kernels"
-)
 
 
 def gpu(capability):
@@ -65,6 +63,35 @@ def lower(capability, call, layers=1):
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
 def test_lowers_to_two_kernels(capability, call):
     assert lower(capability, call).as_text().count("custom_call @mosaic_gpu") == 2
+
+
+@needs_kernels
+@in_each_mode
+@pytest.mark.parametrize(
+    ("capability", "call"),
+    [
+        ((9, 0), "decode"),
+        ((8, 0), "prefill-options"),
+        pytest.param((9, 0), "prefill-options", marks=pytest.mark.slow),
+        pytest.param((9, 0), "prefill-fp8", marks=pytest.mark.slow),
+        pytest.param((8, 0), "prefill-fp8", marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_lowers_in_other_modes(capability, call, mode):
+    with mode():
+        assert lower(capability, call).as_text().count("custom_call @mosaic_gpu") == 2
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "resident"),
+    [((8, 0), 128, 2), ((8, 0), 256, 1), ((8, 9), 128, 1), ((8, 9), 64, 2)],
+    ids=str,
+)
+def test_decode_has_a_worker_for_each_thread_block_that_fits(capability, head_dim, resident):
+    """At head_dim 128 one takes 80 KiB and CUDA's 1 KiB, and an A100's multiprocessor has 164."""
+    problem = Problem(64, 8, 4, head_dim, 1, 16, 1, 1, np.dtype(BF16), False, 1.0, None, None)
+    assert tuning.choose(problem, gpu(capability)).workers == resident * 100
 
 
 @pytest.mark.gpu

@@ -1,8 +1,8 @@
 """The kernels for a few tokens times a large matrix, alone and inside models."""
 
+import dataclasses
 import functools
 import itertools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from pallas_kernels.matmul import tuning
 from pkvjax import CausalLM
 from pkvjax.models.families import ACTIVATIONS, Norm
 from pkvjax.models.matmul import Operands, fused_matmul, matmul
-from tests.kernels.backends import H100, kernel_backend, pretend
+from tests.kernels.backends import H100, kernel_backend, kernels_in, needs_kernels, pretend
 from tests.models import tiny
 from tests.models.driving import teacher_forced
+from tests.modes import in_each_mode
 
 BF16 = jnp.bfloat16
 # tokens, inputs, outputs, a residual, options
@@ -33,9 +34,13 @@ CALLS = {
     "one-token-gated": (1, 1280, 1024, False, {"norm": Norm(1e-6, 1.0), "activation": "silu"}),
     "odd-steps": (9, 576, 4800, False, {"norm": Norm(1e-5)}),
 }
-pytestmark = pytest.mark.skipif(
-    jax.__version_info__ < target.OLDEST_JAX, reason="this JAX is too old for the kernels"
-)
+# The gate and up matmuls of Llama 3 8B and Qwen3 8B, which take smaller cards several waves.
+LARGE_CALLS = {
+    "llama-gate-up": (8, 4096, 14336, False, {"norm": Norm(1e-5), "activation": "silu"}),
+    "qwen-gate-up": (64, 4096, 12288, False, {"norm": Norm(1e-6), "activation": "silu"}),
+}
+SMALLER_CARDS = (78, 114)  # the multiprocessors of an H20 and of an H100 PCIe
+pytestmark = needs_kernels
 
 
 @pytest.fixture
@@ -46,7 +51,7 @@ def hopper():
 
 def make(call):
     """Random operands, and `fused_matmul` with the call's options."""
-    tokens, inputs, outputs, residual, options = CALLS[call]
+    tokens, inputs, outputs, residual, options = (CALLS | LARGE_CALLS)[call]
     activation = ACTIVATIONS.get(options.get("activation"))
     rng = np.random.default_rng(0)
 
@@ -87,17 +92,6 @@ def check(ours, plain, want):
     assert error.max() <= 2 * allowed.max() + 1e-5
 
 
-def kernels_in(function, *args):
-    """The kernels that an H100 would be given."""
-    jax.clear_caches()
-    try:
-        with pretend(H100), mock.patch.object(jax, "default_backend", lambda: "gpu"):
-            lowered = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
-    finally:
-        jax.clear_caches()
-    return lowered.as_text().count("custom_call @mosaic_gpu")
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", CALLS)
 def test_against_float64(call, hopper):
@@ -107,6 +101,29 @@ def test_against_float64(call, hopper):
     check(ours, matmul(operands, **multiply.keywords), exact(operands, **multiply.keywords))
     on_gpu = jax.device_put(operands)
     assert all((multiply(on_gpu) == ours).all() for _ in range(100))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [*LARGE_CALLS, "gated"])
+@pytest.mark.parametrize("multiprocessors", SMALLER_CARDS)
+def test_as_tiled_for_a_smaller_card(multiprocessors, call, hopper):
+    operands, multiply = make(call)
+    # A new function, so that nothing traced for another card is reused.
+    fresh = jax.jit(functools.partial(fused_matmul.__wrapped__, **multiply.keywords))
+    with pretend(dataclasses.replace(H100, multiprocessors=multiprocessors)):
+        assert "mosaic_gpu" in fresh.lower(operands).as_text()
+        ours = fresh(operands)
+    check(ours, matmul(operands, **multiply.keywords), exact(operands, **multiply.keywords))
+
+
+@pytest.mark.gpu
+@in_each_mode
+@pytest.mark.parametrize("call", ["gated-split-k", "one-token-gated"])
+def test_the_same_bits_in_other_modes(call, mode, hopper):
+    operands, multiply = make(call)
+    want = np.asarray(multiply(operands))
+    with mode():
+        assert (np.asarray(multiply(operands)) == want).all()
 
 
 @pytest.mark.gpu
@@ -156,6 +173,35 @@ def test_lowers_for_hopper():
         return [make(call)[1](operands[call]) for call in CALLS]
 
     assert kernels_in(everything, {call: make(call)[0] for call in CALLS}) == len(CALLS)
+
+
+@in_each_mode
+def test_lowers_in_other_modes(mode):
+    calls = ("gated-split-k", "exact-gelu", "gated", "one-token-norm", "one-token-gated")
+
+    def some(operands):
+        return [make(call)[1](operands[call]) for call in calls]
+
+    with mode():
+        assert kernels_in(some, {call: make(call)[0] for call in calls}) == len(calls)
+
+
+@pytest.mark.parametrize("multiprocessors", SMALLER_CARDS)
+def test_smaller_cards_take_the_same_matrices(multiprocessors):
+    card = dataclasses.replace(H100, multiprocessors=multiprocessors)
+    for shape in itertools.product((2, 64), (576, 4096), range(64, 30000, 64), (1, 2)):
+        assert bool(tuning.choose_gemm(*shape, card)) == bool(tuning.choose_gemm(*shape, H100))
+    for tokens, inputs, outputs, *_ in LARGE_CALLS.values():
+        tiling = tuning.choose_gemm(tokens, inputs, outputs, 2, card)
+        waves = outputs // tiling.columns * tiling.splits / multiprocessors
+        assert waves / np.ceil(waves) > 0.8, "the last wave leaves much of the card idle"
+
+
+def test_an_h100_takes_one_wave():
+    for shape in itertools.product((2, 64), (576, 4096), range(64, 30000, 64), (1, 2)):
+        if tiling := tuning.choose_gemm(*shape, H100):
+            assert shape[2] // tiling.columns * tiling.splits <= H100.multiprocessors
+    assert tuning.choose_gemm(8, 4096, 14336, 2, H100) == tuning.GemmTiling(112, 1, 128, 3)
 
 
 def test_what_is_left_to_xla():
@@ -210,10 +256,12 @@ def test_a_model_lowers_for_a_mesh_and_has_gradients():
     assert kernels_in(jax.grad(loss), model) in (2, 4)
 
 
-def test_tiles_fit_shared_memory():
+@pytest.mark.parametrize("multiprocessors", [*SMALLER_CARDS, 132])
+def test_tiles_fit_shared_memory(multiprocessors):
+    card = dataclasses.replace(H100, multiprocessors=multiprocessors)
     shapes = itertools.product((2, 64), (64, 576, 1152, 4096), range(64, 14000, 64), (1, 2))
     for shape in shapes:
-        if tiling := tuning.choose_gemm(*shape, H100):
+        if tiling := tuning.choose_gemm(*shape, card):
             rows, bytes_a_row = shape[3] * tiling.columns, 2 * tiling.stages * tiling.depth
             assert (rows + target.MMA_ROWS + 1) * bytes_a_row + 2048 <= H100.shared_bytes
             # Split-K reuses the matrix's stages, with four floats a thread for a split's squares.

@@ -17,7 +17,7 @@ from pallas_kernels.common import target
 from pkvjax import Batch, CausalLM, KVPages, generate, paged_attention
 from pkvjax.attention import dispatch
 from tests.cases import DECODE, RAGGED, every_option, typical_case
-from tests.kernels.backends import pretend
+from tests.kernels.backends import needs_kernels, pretend
 from tests.sharding.meshes import (
     AUTO,
     CONFIG,
@@ -29,9 +29,7 @@ from tests.sharding.meshes import (
     split_pool,
 )
 
-pytestmark = pytest.mark.skipif(
-    jax.__version_info__ < target.OLDEST_JAX, reason="this JAX is too old for the kernels"
-)
+pytestmark = needs_kernels
 HEADS, POOL = P(None, "model"), P(None, None, "model")
 WIDE = CONFIG | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 

@@ -56,7 +56,8 @@ def backward(
     # Whatever padding tokens hold must not reach the gradients of the pool.
     has_keys = lse != -jnp.inf
     d_out = jnp.where(has_keys[..., None], d_out, 0)
-    baseline = (d_out.astype(jnp.float32) * out).sum(axis=-1) - jnp.where(has_keys, d_lse, 0)
+    baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=-1)
+    baseline -= jnp.where(has_keys, d_lse, 0)
     lse = jnp.where(has_keys, lse, jnp.inf)
     per_token = jax.tree.map(
         lambda x: x.reshape(len(q), pages.num_kv_heads, -1, *x.shape[2:]),
