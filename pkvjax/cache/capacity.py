@@ -1,6 +1,5 @@
 """How large a cache may be, and how its pages are being used."""
 
-import os
 from typing import NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from jaxtyping import Bool, Int
 
 from pkvjax._checks import INT32_MAX, is_concrete
 from pkvjax._sharding import num_shards
+from pkvjax.cache import free_memory
 from pkvjax.cache.table import PageTable, pages_for
 
 MAX_SEQ_LEN = 2**28
@@ -57,13 +57,8 @@ def check_memory(num_pages: int, page_bytes: int, fix: str, mesh: Mesh | None = 
 
 
 def free_bytes(device: jax.Device) -> int | None:
-    """What JAX may still allocate on `device`; on a CPU, all the memory there is."""
-    stats = device.memory_stats() or {}
-    if stats.get("bytes_limit"):
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    if device.platform == "cpu" and hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return None
+    """What this process can still allocate on `device`, or None if there is no telling."""
+    return free_memory.on_host() if device.platform == "cpu" else free_memory.on_accelerator(device)
 
 
 def format_bytes(count: int) -> str:
