@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks import timing
 from pkvjax import CausalLM, KVCache
-from pkvjax.hub.files import locate_checkpoint
+from pkvjax.hub.files import Source
 from pkvjax.hub.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
     num_rows, length = (1, 64) if args.small else (4, 512)
 
-    folder = locate_checkpoint(MODEL)
+    folder = Source(MODEL).weights()
     model = CausalLM.from_pretrained(folder, dtype=jnp.float32, implementation="xla")
     text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
     ids, needed = Tokenizer(folder).encode(text), (num_rows + 1) * (length + 1)

@@ -43,13 +43,13 @@ class CacheSpec:
         object.__setattr__(self, "windows", windows or (None,) * self.num_layers)
 
     @classmethod
-    def from_config(cls, config: Any) -> "CacheSpec":
+    def from_config(cls, config: Any, *, revision: str | None = None) -> "CacheSpec":
         """Read a transformers config, a dict, a folder or a hub name, of any decoder.
 
         A geometry that a `KVCache` cannot hold, such as latent attention, is a ValueError that
-        names it. No remote code is run.
+        names it. No remote code is run. `revision` is a hub name's branch, tag or commit.
         """
-        return cls(**read_geometry(read_config(config)))
+        return cls(**read_geometry(read_config(config, revision)))
 
     @property
     def sliding_window(self) -> int | None:

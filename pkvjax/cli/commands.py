@@ -24,7 +24,7 @@ from pkvjax.engine.llm import LLM
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.prompts import check_count, check_length
 from pkvjax.hub.config import end_tokens, read_config
-from pkvjax.hub.files import locate_checkpoint
+from pkvjax.hub.files import Source
 from pkvjax.hub.tokenizer import Tokenizer
 from pkvjax.models.causal_lm import CausalLM
 from pkvjax.models.families import read_architecture
@@ -38,8 +38,9 @@ _BEAMS_AT_ONCE = 32
 def generate(args: Namespace) -> None:
     sampling = Sampling(args.temperature or 0.0, args.top_k, args.top_p, args.min_p)
     check_count(len(args.prompts), args.n)
-    model = CausalLM.from_pretrained(args.model, dtype=args.dtype)
-    folder = locate_checkpoint(args.model)
+    source = Source(args.model)
+    folder = source.text()
+    model = CausalLM.from_pretrained(source.weights(), dtype=args.dtype)
     tokenizer = Tokenizer(folder)
     prompts = [_encode(prompt, args, model, tokenizer) for prompt in args.prompts]
     if args.num_beams is None:

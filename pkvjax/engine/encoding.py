@@ -12,7 +12,9 @@ from pkvjax.hub.tokenizer import Tokenizer
 
 Tokens = Int[np.ndarray, " length"]
 
-NO_TOKENIZER = "this LLM has no tokenizer. Make it with tokenizer=name_or_folder"
+NO_TOKENIZER = (
+    "this LLM has no tokenizer. Make it with tokenizer=name_or_folder, with a tokenizer.json"
+)
 
 # Text with more characters than this for each token allowed is refused without tokenizing it.
 _MAX_CHARACTERS_PER_TOKEN = 256

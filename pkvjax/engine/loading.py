@@ -1,17 +1,24 @@
 """What `LLM` takes from a checkpoint: the model, its tokenizer and end tokens."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pkvjax.hub.config import end_tokens
-from pkvjax.hub.files import Location, locate_checkpoint, locate_config, locate_tokenizer
+from pkvjax.hub.files import Location, Source, no_tokenizer, other_tokenizer, refuse_revision
 from pkvjax.hub.tokenizer import Tokenizer
-from pkvjax.models.causal_lm import CausalLM, check_context, read_skeleton
+from pkvjax.models.causal_lm import (
+    CausalLM,
+    check_cache_dtype,
+    check_context,
+    load_weights,
+    read_pretrained,
+)
 from pkvjax.models.weights import weight_dtype
 
 
@@ -22,13 +29,14 @@ class Loaded(NamedTuple):
 
 
 def load(
-    source: Any,
+    model: Any,
     *,
     tokenizer: Location | None = None,
     revision: str | None = None,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
     max_seq_len: int | None = None,
+    cache_dtype: DTypeLike | None = None,
 ) -> Loaded:
     """Loads a hub name or a folder, or checks a model that is loaded already.
 
@@ -39,25 +47,46 @@ def load(
         raise TypeError(
             f"tokenizer must be a hub name or a folder, got {type(tokenizer).__name__}."
         )
-    folder: Path | None
-    if isinstance(source, str | os.PathLike):
-        _check_model(read_skeleton(locate_config(source, revision), None, mesh), max_seq_len)
-        folder = locate_checkpoint(source, revision)
-        model = CausalLM.from_pretrained(folder, dtype=dtype, mesh=mesh)
-        if tokenizer is None or tokenizer == source:
-            text = Tokenizer(folder) if tokenizer or (folder / "tokenizer.json").is_file() else None
+    dtype = None if dtype is None else weight_dtype(dtype)
+    if isinstance(model, str | os.PathLike):
+        source = Source(model, revision)
+        skeleton = CausalLM(read_pretrained(source, None), mesh)
+        _check_model(skeleton, max_seq_len)
+        # The small files come first, so that a fault in them does not wait for the weights.
+        folder = source.text()
+        if tokenizer is None:
+            text = _own_tokenizer(folder, model)
         else:
-            text = Tokenizer(locate_tokenizer(tokenizer))
+            text = Tokenizer(folder if tokenizer == model else _tokenizer_folder(tokenizer, None))
+        ends = end_tokens(folder)
+        model = load_weights(skeleton, source, dtype)
     else:
-        model = source
         _check_model(model, max_seq_len)
         _check_options(model, dtype, mesh)
-        folder = None if tokenizer is None else locate_tokenizer(tokenizer, revision)
-        text = None if folder is None else Tokenizer(folder)
-    ends = set(end_tokens(folder) if folder else ())
+        if tokenizer is None:
+            refuse_revision(revision, "the model is already loaded")
+            text, ends = None, ()
+        else:
+            folder = _tokenizer_folder(tokenizer, revision)
+            text, ends = Tokenizer(folder), end_tokens(folder)
+    if isinstance(model, CausalLM) and cache_dtype is not None:
+        check_cache_dtype(model, cache_dtype)
     if text is not None and text.eos_id is not None and text.eos_id < model.vocab_size:
-        ends.add(text.eos_id)
+        ends += (text.eos_id,)
     return Loaded(model, text, frozenset(ends))
+
+
+def _tokenizer_folder(location: Location, revision: str | None) -> Path:
+    return Source(location, revision, anchor="tokenizer.json").text()
+
+
+def _own_tokenizer(folder: Path, name: Location) -> Tokenizer | None:
+    """A checkpoint needs no tokenizer, since prompts may be token ids."""
+    if (folder / "tokenizer.json").is_file():
+        return Tokenizer(folder)
+    if other := other_tokenizer(folder):
+        warnings.warn(f"{no_tokenizer(name, other)} Until then, pass token ids.", stacklevel=4)
+    return None
 
 
 def _check_model(model: Any, max_seq_len: int | None) -> None:
@@ -71,12 +100,12 @@ def _check_model(model: Any, max_seq_len: int | None) -> None:
         check_context(model, max_seq_len, "max_seq_len")
 
 
-def _check_options(model: Any, dtype: DTypeLike | None, mesh: Mesh | None) -> None:
+def _check_options(model: Any, dtype: np.dtype | None, mesh: Mesh | None) -> None:
     """Refuses a dtype or a mesh that a loaded model is known not to have."""
-    if dtype is not None and weight_dtype(dtype) != getattr(model, "dtype", dtype):
+    if dtype is not None and dtype != getattr(model, "dtype", dtype):
         raise ValueError(
-            f"dtype is {weight_dtype(dtype)}, but the model is already loaded in "
-            f"{jnp.dtype(model.dtype)}. Leave dtype out, or load the model with it."
+            f"dtype is {dtype}, but the model is already loaded in "
+            f"{np.dtype(model.dtype)}. Leave dtype out, or load the model with it."
         )
     if mesh is not None and mesh != getattr(model, "mesh", mesh):
         raise ValueError(

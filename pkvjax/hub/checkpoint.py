@@ -68,6 +68,12 @@ class Checkpoint:
         if HEAD not in shapes:
             self._drop_tied_head()
         found = self._tensors
+        if HEAD in shapes and HEAD not in found:
+            raise ValueError(
+                f"the weights in {self._folder} have no output head; missing: {HEAD}. Save the "
+                "model with AutoModelForCausalLM, or if it shares its embeddings with the head, "
+                "set tie_word_embeddings to true in config.json"
+            )
         problems = {
             "missing": [name for name in shapes if name not in found],
             "unused": [name for name in found if name not in shapes],

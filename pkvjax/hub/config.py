@@ -16,7 +16,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 
 from pkvjax.hub._transformers import quiet_transformers
-from pkvjax.hub.files import locate_config, read_json
+from pkvjax.hub.files import Source, read_json, refuse_revision
 
 _NESTED = ("text_config", "llm_config", "language_config")
 # Said once for a whole multimodal model, and true of its decoder too.
@@ -83,12 +83,16 @@ def is_positive(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
-def read_config(source: Any) -> Config:
+def read_config(source: Any, revision: str | None = None) -> Config:
     """Read a transformers config, a dict, a folder, a config.json or a hub name."""
+    if isinstance(source, str | os.PathLike):
+        source = Source(source, revision)
+    else:
+        refuse_revision(revision, f"config is a {type(source).__name__}")
     if isinstance(source, Config):
         return source
-    if isinstance(source, str | os.PathLike):
-        path = locate_config(source)
+    if isinstance(source, Source):
+        path = source.config()
         origin, written = str(path), read_json(path)
     elif isinstance(source, Mapping):
         origin, written = "config", dict(source)

@@ -2,32 +2,34 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils.tqdm import tqdm
+from pkvjax.hub.repository import AbsentError, Repository, not_cached
 
 Location = str | os.PathLike[str]
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = (
-    "config.json",
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz")
+_MAX_CONFIG_BYTES = 2**24
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+# Without one of these, a model that has it would write other text, or end it elsewhere.
+_TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
-    "special_tokens_map.json",
     "chat_template.jinja",
-    "chat_template.json",
 )
-
-
-class _Progress(tqdm):
-    """The hub's progress bar, which would otherwise hide where there is no terminal."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": False, "leave": False})
+_RARER_TEXT_FILES = (
+    "config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
+)
+_OTHER_TOKENIZERS = ("tokenizer.model", "vocab.json", "tekken.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,53 +46,145 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def locate_config(name_or_folder: Location, revision: str | None = None) -> Path:
-    """The config.json of a folder or a hub model, or the file itself. Nothing else is fetched."""
-    if not isinstance(name_or_folder, str | os.PathLike):
-        raise TypeError(f"expected a hub name or a folder, got {name_or_folder!r}")
-    path = Path(name_or_folder).expanduser()
-    if path.is_file():
+class Source:
+    """The files of one load: those of a folder, or of one commit on the hub.
+
+    `anchor` is the file that a hub name must have. A path may also name that file itself.
+    """
+
+    def __init__(
+        self, location: Location, revision: str | None = None, anchor: str = "config.json"
+    ) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise TypeError(f"expected a hub name or a folder, got {location!r:.80}")
+        if not (revision is None or (isinstance(revision, str) and revision)):
+            raise TypeError(f"revision must be a branch, a tag or a commit, got {revision!r}")
+        self._repository: Repository | None = None
+        path = Path(location).expanduser()
+        if path.exists():
+            refuse_revision(revision, f"{path} is on this machine")
+            self.folder = path if path.is_dir() else path.parent
+        elif isinstance(location, str):
+            self._repository = _open_repository(location, revision, anchor)
+            self._repository.remember(is_whole=False)
+            path = self.folder = self._repository.folder
+        else:
+            raise FileNotFoundError(f"the folder {path} does not exist")
+        self._anchor = path / anchor if path.is_dir() else path
+        self._name = self.folder if self._repository is None else location
+
+    def config(self) -> Path:
+        """The config.json. Nothing else is fetched."""
+        path = self._anchor
+        if not path.exists():
+            self.refuse_adapter()
+            gguf = next(self.folder.glob("*.gguf"), None)
+            hint = f". Its {gguf.name} is GGUF, and only safetensors are read" if gguf else ""
+            raise FileNotFoundError(f"the folder {self.folder} has no config.json{hint}")
+        if path.suffix.lower() in _WEIGHT_SUFFIXES or path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise ValueError(
+                f"{path} is a weights file or the like, and no config. Pass the folder that holds "
+                "config.json and the safetensors weights; GGUF and other formats are not read"
+            )
         return path
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise FileNotFoundError(f"the folder {path} has no config.json")
-        return path / "config.json"
-    if not isinstance(name_or_folder, str):
-        raise FileNotFoundError(f"the folder {path} does not exist")
-    return _download(name_or_folder, "config.json", revision)
+
+    def refuse_adapter(self) -> None:
+        self._fetch_if_possible(_ADAPTER_FILES[0])
+        for filename in _ADAPTER_FILES:
+            if (self.folder / filename).is_file():
+                raise _adapter_error(self._name, filename)
+
+    def weights(self) -> Path:
+        """The folder, with the weights in it, and the tokenizer so that it is there offline."""
+        if (repository := self._repository) is None:
+            return self.folder
+        self._fetch_text_files()
+        # An index beside a single file is a leftover. Offline, either may be the only one known.
+        self._fetch_if_possible(_WEIGHT_INDEX, _WEIGHTS)
+        if (self.folder / _WEIGHT_INDEX).is_file() and not (self.folder / _WEIGHTS).is_file():
+            for shard in _shard_names(self.folder / _WEIGHT_INDEX):
+                if not repository.fetch(shard):
+                    raise FileNotFoundError(f"{self._name} lacks {shard}, which its index lists")
+        elif not (repository.fetch(_WEIGHTS) or repository.fetch(_WEIGHT_INDEX)):
+            raise FileNotFoundError(_no_safetensors(self._name))
+        repository.remember(is_whole=True)
+        return self.folder
+
+    def text(self) -> Path:
+        """The folder, with the tokenizer and the configs in it. No weights are fetched."""
+        if (repository := self._repository) is None:
+            return self.folder
+        self._fetch_text_files()
+        if not (self.folder / "tokenizer.json").is_file():
+            self._fetch_if_possible(*_OTHER_TOKENIZERS)
+        if repository.unreachable:
+            self._report_unknown_files(repository, repository.unreachable)
+        repository.remember(is_whole=False)
+        return self.folder
+
+    def _fetch_text_files(self) -> None:
+        self._fetch_if_possible(*_TEXT_FILES, *_RARER_TEXT_FILES)
+
+    def _fetch_if_possible(self, *filenames: str) -> None:
+        if self._repository is not None and not self._repository.unreachable:
+            for filename in filenames:
+                self._repository.fetch(filename)
+
+    def _report_unknown_files(self, repository: Repository, reason: str) -> None:
+        """Offline, a file that is neither cached nor recorded as absent may well exist."""
+        settings = self.folder / "tokenizer_config.json"
+        has_template = settings.is_file() and read_json(settings).get("chat_template")
+        needed = [name for name in _TEXT_FILES if not (has_template and name.endswith(".jinja"))]
+        if not (unknown := ", ".join(name for name in needed if not repository.knows(name))):
+            return
+        # Only our own loads ask for this file, and they leave a record of every one that is absent.
+        # Other tools may leave none, even when they download the whole repository.
+        if repository.knows("chat_template.json"):
+            raise not_cached(repository.name, unknown, reason)
+        warnings.warn(
+            f"The cache of {repository.name} lacks {unknown}, and the hub {reason}. If the model "
+            "has such a file, its end tokens or prompts will be wrong. Load it once online.",
+            stacklevel=2,
+        )
 
 
-def locate_checkpoint(name_or_folder: Location, revision: str | None = None) -> Path:
-    """The folder with a model's config, weights and tokenizer, downloaded first if need be."""
-    folder = locate_config(name_or_folder, revision).parent
-    if Path(name_or_folder).expanduser().exists():
-        return folder
-    # The hub's cache names the folder after its commit. Asking for that commit keeps the files
-    # consistent with each other, and needs no network once they are cached.
-    name, commit = str(name_or_folder), folder.name
-    for filename in (*_SMALL_FILES, _WEIGHT_INDEX):
-        _download_if_present(name, filename, commit)
-    if (folder / _WEIGHT_INDEX).is_file():
-        _download_if_present(name, _WEIGHTS, commit)  # an index beside it is a leftover
-    if (folder / _WEIGHT_INDEX).is_file() and not (folder / _WEIGHTS).is_file():
-        for shard in _shard_names(folder / _WEIGHT_INDEX):
-            _download(name, shard, commit)
-    else:
-        _download(name, _WEIGHTS, commit)
-    return folder
+def refuse_revision(revision: str | None, reason: str) -> None:
+    if revision is not None:
+        raise ValueError(f"revision={revision!r} is for hub names, but {reason}. Leave it out")
 
 
-def locate_tokenizer(name_or_folder: Location, revision: str | None = None) -> Path:
-    """The folder with a tokenizer and any configs beside it. No weights are fetched."""
-    path = Path(name_or_folder).expanduser()
-    if path.exists():
-        return path if path.is_dir() else path.parent
-    if not isinstance(name_or_folder, str):
-        raise FileNotFoundError(f"the folder {path} does not exist")
-    folder = _download(name_or_folder, "tokenizer.json", revision).parent
-    for filename in _SMALL_FILES:
-        _download_if_present(name_or_folder, filename, folder.name)
-    return folder
+def other_tokenizer(folder: Path) -> str | None:
+    """The name of a tokenizer in `folder` that transformers could convert to a tokenizer.json."""
+    return next((name for name in _OTHER_TOKENIZERS if (folder / name).is_file()), None)
+
+
+def no_tokenizer(where: Location, other: str | None = None) -> str:
+    return (
+        f"{where} has no tokenizer.json{f', only {other}' if other else ''}. Write one with "
+        "transformers' AutoTokenizer.from_pretrained and save_pretrained, and use that folder."
+    )
+
+
+def _open_repository(name: str, revision: str | None, anchor: str) -> Repository:
+    try:
+        return Repository(name, revision, anchor)
+    except AbsentError as error:
+        if anchor == "tokenizer.json":
+            raise FileNotFoundError(no_tokenizer(name)) from error
+        try:
+            Repository(name, revision, _ADAPTER_FILES[0])
+        except AbsentError:
+            raise FileNotFoundError(
+                f"{error}. Give a model in transformers' format; GGUF and others are not read"
+            ) from error
+        raise _adapter_error(name, _ADAPTER_FILES[0]) from error
+
+
+def _adapter_error(where: Location, filename: str) -> ValueError:
+    return ValueError(
+        f"{where} holds a PEFT adapter ({filename}), which cannot be applied. Merge it into its "
+        "base model with PEFT's merge_and_unload, and save that to a folder of its own"
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -99,6 +193,11 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / _WEIGHTS]
     index = folder / _WEIGHT_INDEX
     if not index.is_file():
+        if shard := min(folder.glob("*.safetensors"), default=None):
+            raise FileNotFoundError(
+                f"{folder} has {shard.name}, but no {_WEIGHT_INDEX} to list the shards. Copy the "
+                f"index from the checkpoint's source, or name a single file {_WEIGHTS}"
+            )
         raise FileNotFoundError(_no_safetensors(folder))
     shards = [folder / name for name in _shard_names(index)]
     for shard in shards:
@@ -119,69 +218,7 @@ def _shard_names(index: Path) -> list[str]:
 
 def _no_safetensors(where: Location) -> str:
     return (
-        f"{where} has neither {_WEIGHTS} nor {_WEIGHT_INDEX}. Only safetensors weights are read: "
-        "convert others with transformers' from_pretrained and save_pretrained"
+        f"{where} has neither {_WEIGHTS} nor {_WEIGHT_INDEX}. Only safetensors weights are read, "
+        "and shards need that index: convert others with transformers' from_pretrained and "
+        "save_pretrained"
     )
-
-
-def _download_if_present(name: str, filename: str, commit: str) -> None:
-    # The cache also records which files a commit lacks, which hf_hub_download does not consult.
-    if try_to_load_from_cache(name, filename, revision=commit) is not None:
-        return
-    try:
-        _download(name, filename, commit)
-    except (FileNotFoundError, ConnectionError) as error:
-        # Offline, a file that was never asked for cannot be told from one that does not exist.
-        # A hub that is busy or failing raises the same error, but may have the file next time.
-        cause = error.__cause__
-        if not isinstance(cause, errors.EntryNotFoundError):
-            raise
-        status = _status(cause)
-        if status is not None and (status in (408, 429) or status >= 500):
-            raise
-
-
-def _status(error: Exception) -> int | None:
-    """The HTTP status that led to `error`, or None if the hub gave no answer."""
-    answer = getattr(error.__cause__, "response", None)
-    return None if answer is None else answer.status_code
-
-
-def _download(name: str, filename: str, commit: str | None = None) -> Path:
-    """Fetch one file, with a progress bar, or take it from the hub's cache."""
-    try:
-        return Path(hf_hub_download(name, filename, revision=commit, tqdm_class=_Progress))
-    except errors.HFValidationError as error:
-        raise FileNotFoundError(
-            f"{name!r} is neither an existing folder nor a hub name such as 'owner/model'"
-        ) from error
-    except errors.GatedRepoError as error:
-        raise PermissionError(
-            f"{name} is gated: accept its terms at https://huggingface.co/{name}, "
-            "then run `hf auth login` or set HF_TOKEN"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise FileNotFoundError(
-            f"{name!r} is neither a folder nor a model on the hub. Check the spelling; "
-            "for a private model, run `hf auth login` or set HF_TOKEN"
-        ) from error
-    except errors.LocalEntryNotFoundError as error:
-        status = _status(error)
-        reason = "is offline or out of reach" if status is None else f"said {status}"
-        raise ConnectionError(
-            f"{name!r} is not a folder, its {filename} is not cached, and the hub {reason}. "
-            "Check the name, the connection and HF_HUB_OFFLINE, or pass a local folder"
-        ) from error
-    except errors.EntryNotFoundError as error:
-        message = _no_safetensors(name) if filename == _WEIGHTS else f"{name} has no {filename}"
-        raise FileNotFoundError(message) from error
-    except errors.HfHubHTTPError as error:
-        raise ConnectionError(
-            f"the hub answered {error.response.status_code} for {filename} of {name}. "
-            "Check the name and HF_TOKEN, or try again later"
-        ) from error
-    except errors.HTTPError as error:  # the base of its HTTP client's errors, and no OSError
-        raise ConnectionError(
-            f"the download of {filename} of {name} failed: {error}. "
-            "Check the connection and any proxy, and try again"
-        ) from error

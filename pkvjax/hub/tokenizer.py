@@ -11,7 +11,7 @@ import tokenizers
 
 from pkvjax.hub import chat
 from pkvjax.hub._transformers import import_transformers, quiet_transformers
-from pkvjax.hub.files import read_json
+from pkvjax.hub.files import no_tokenizer, other_tokenizer, read_json
 
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -100,10 +100,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 def _read_backend(folder: Path) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
     if not path.is_file():
-        raise FileNotFoundError(
-            f"{folder} has no tokenizer.json. Write one with transformers' "
-            "AutoTokenizer.from_pretrained and save_pretrained."
-        )
+        raise FileNotFoundError(no_tokenizer(folder, other_tokenizer(folder)))
     try:
         backend = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:

@@ -1,6 +1,6 @@
 """A causal language model that reads and writes a `KVCache`."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import read_config
-from pkvjax.hub.files import Location, locate_checkpoint, locate_config
+from pkvjax.hub.files import Location, Source
 from pkvjax.models.decoder import DecoderLayer, Hidden
 from pkvjax.models.families import Architecture, Implementation, read_architecture
 from pkvjax.models.rope import Rope, Rotation
@@ -61,24 +61,20 @@ class CausalLM(nnx.Module):
         name_or_folder: Location,
         *,
         dtype: DTypeLike | None = None,
-        implementation: Literal["pallas", "xla"] | None = None,
+        implementation: Implementation = None,
         mesh: Mesh | None = None,
+        revision: str | None = None,
     ) -> Self:
         """Loads a safetensors checkpoint from the Hugging Face hub or a folder.
 
         `dtype=None` means the checkpoint's on an accelerator and float32 on a CPU.
         `implementation` is passed to every `paged_attention` call. With a `mesh` the model is
-        tensor-parallel over its axis `"model"`, or over its only axis.
+        tensor-parallel over its axis `"model"`, or over its only axis. `revision` is a hub name's
+        branch, tag or commit.
         """
         dtype = None if dtype is None else weight_dtype(dtype)
-        # The config comes first, so that a model that cannot run is refused before its download.
-        config = read_config(locate_config(name_or_folder))
-        skeleton = cls(read_architecture(config, implementation), mesh)
-        checkpoint = Checkpoint(locate_checkpoint(name_or_folder))
-        weights = jax.tree.leaves(skeleton)
-        checkpoint.check({name: shape for w in weights for name, shape in w.tensors.items()})
-        chosen = default_dtype(checkpoint.dtype) if dtype is None else dtype
-        return materialise(skeleton, checkpoint_source(checkpoint, chosen), mesh)
+        source = Source(name_or_folder, revision)
+        return load_weights(cls(read_pretrained(source, implementation), mesh), source, dtype)
 
     @classmethod
     def from_config(
@@ -87,11 +83,12 @@ class CausalLM(nnx.Module):
         *,
         dtype: DTypeLike | None = None,
         seed: int = 0,
-        implementation: Literal["pallas", "xla"] | None = None,
+        implementation: Implementation = None,
         mesh: Mesh | None = None,
+        revision: str | None = None,
     ) -> Self:
         """Makes a model with random weights, from anything that `CacheSpec.from_config` reads."""
-        config = read_config(config)
+        config = read_config(config, revision)
         skeleton = cls(read_architecture(config, implementation), mesh)
         if dtype is None:
             dtype = default_dtype(config.get("dtype", "torch_dtype") or jnp.float32)
@@ -204,6 +201,7 @@ class CausalLM(nnx.Module):
         if self.mesh is not None:
             self._check_sharding(cache.layers[0], Split.of_mesh(self.mesh))
         check_context(self, cache.max_seq_len, "the cache's max_seq_len")
+        check_cache_dtype(self, cache.layers[0].dtype)
 
     def _check_sharding(self, pages: KVPages, wanted: Split) -> None:
         """A pool laid out in any other way would be sent between devices in every layer."""
@@ -232,19 +230,38 @@ class CausalLM(nnx.Module):
     __str__ = __repr__
 
 
-def read_skeleton(config: Any, implementation: Implementation, mesh: Mesh | None) -> CausalLM:
-    """The model of a config, with descriptions in place of its weights."""
-    return CausalLM(read_architecture(read_config(config), implementation), mesh)
+Model = TypeVar("Model", bound=CausalLM)
+
+
+def read_pretrained(source: Source, implementation: Implementation) -> Architecture:
+    """A checkpoint's architecture. One that cannot run is refused before its download."""
+    config = read_config(source)
+    source.refuse_adapter()
+    return read_architecture(config, implementation)
+
+
+def load_weights(skeleton: Model, source: Source, dtype: np.dtype | None) -> Model:
+    checkpoint, architecture = Checkpoint(source.weights()), skeleton._architecture
+    shapes = {name: shape for w in jax.tree.leaves(skeleton) for name, shape in w.tensors.items()}
+    checkpoint.check(shapes)
+    if not architecture.family.qk_norm:
+        architecture.key_bias.measure(checkpoint, shapes)
+    chosen = default_dtype(checkpoint.dtype) if dtype is None else dtype
+    return materialise(skeleton, checkpoint_source(checkpoint, chosen), skeleton.mesh)
 
 
 def check_context(model: CausalLM, length: int, what: str) -> None:
     """Refuses a length at which the model's RoPE would change its frequencies."""
-    limit = model._architecture.ropes[0].limit
-    if limit is not None and length > limit:
-        raise ValueError(
-            f"rope_type 'longrope' is supported up to original_max_position_embeddings, "
-            f"{limit} tokens, but {what} is {length}. Lower it."
-        )
+    for rope in model._architecture.ropes:
+        if rope.limit is not None and length > rope.limit:
+            raise ValueError(
+                f"{rope.limit_reason}, {rope.limit} tokens, but {what} is {length}. Lower it."
+            )
+
+
+def check_cache_dtype(model: CausalLM, dtype: DTypeLike) -> None:
+    """Warns, once for each model, of a cache that is too coarse for its keys."""
+    model._architecture.key_bias.check(dtype)
 
 
 _rotation = jax.jit(Rope.at, static_argnums=0)

@@ -10,6 +10,7 @@ import jax
 from pkvjax.attention.dispatch import check_implementation
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.config import Config
+from pkvjax.models.key_bias import KeyBias
 from pkvjax.models.rope import Rope, read_rope
 
 Implementation = Literal["pallas", "xla"] | None
@@ -110,6 +111,7 @@ class Architecture:
     tied: bool
     logit_cap: float | None
     max_context: int
+    key_bias: KeyBias = dataclasses.field(default_factory=KeyBias, compare=False, repr=False)
 
 
 def read_architecture(config: Config, implementation: Implementation) -> Architecture:
@@ -163,7 +165,7 @@ def read_architecture(config: Config, implementation: Implementation) -> Archite
         mlp_bias=heeded.flag("mlp_bias"),
         activation=activation,
         norm=norm,
-        tied=_is_tied(config),
+        tied=_holds_throughout(config, "tie_word_embeddings"),
         logit_cap=heeded.optional_number("final_logit_softcapping"),
         max_context=min(rope.limit or _context(config, max_positions) for rope in ropes.values()),
     )
@@ -189,13 +191,15 @@ def _read_family(config: Config) -> Family:
         )
     if config.get("use_bidirectional_attention"):
         raise config.error("use_bidirectional_attention is set, but CausalLM is causal")
+    if not _holds_throughout(config, "is_causal", default=True):
+        raise config.error("is_causal is false, but CausalLM is causal")
     return FAMILIES[model_type]
 
 
-def _is_tied(config: Config) -> bool:
-    """A multimodal model owns the output matrix, so its own config can untie it too."""
+def _holds_throughout(config: Config, flag: str, default: bool = False) -> bool:
+    """A multimodal model's own config can turn a flag of its decoder off too."""
     outer = dataclasses.replace(config, fields=config.outer)
-    return config.flag("tie_word_embeddings") and outer.flag("tie_word_embeddings", default=True)
+    return config.flag(flag, default) and outer.flag(flag, default=True)
 
 
 def _rope_parameters(config: Config, family: Family, layer_type: str) -> Config:

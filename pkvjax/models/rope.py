@@ -17,12 +17,14 @@ Rotation = tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]]  # 
 class Rope:
     """The angle a position of each pair of features, and a gain on the rotated features.
 
-    `limit` is the longest sequence that the frequencies hold for, if there is one.
+    `limit` is the longest sequence that the frequencies hold for, if there is one. Past it a model
+    switches to others, which would make every cached key wrong.
     """
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     gain: float = 1.0
     limit: int | None = None
+    limit_reason: str = dataclasses.field(default="", repr=False)
 
     @classmethod
     def plain(cls, theta: float, features: int) -> "Rope":
@@ -70,6 +72,12 @@ def _linear(parameters: Config, frequencies: np.ndarray, max_positions: int) -> 
     return Rope(_slowed(frequencies, parameters.number("factor"), 1.0))
 
 
+def _dynamic(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
+    """Dynamic NTK scaling within the trained context, where it changes nothing."""
+    reason = "rope_type 'dynamic' is supported up to max_position_embeddings"
+    return Rope(tuple(frequencies.tolist()), limit=max_positions, limit_reason=reason)
+
+
 def _llama3(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
     """Slow the pairs that turn only a few times within the original context."""
     few, many = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
@@ -104,11 +112,7 @@ def _yarn(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Ro
 
 
 def _longrope(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
-    """LongRoPE within the original context.
-
-    A sequence that outgrows it switches to other frequencies for all of its tokens, which would
-    make every cached key wrong. So that length is the limit.
-    """
+    """LongRoPE within the original context."""
     original = parameters.integer("original_max_position_embeddings")
     factors = parameters.get("short_factor")
     if not isinstance(factors, list) or sum(map(is_positive, factors)) != len(frequencies):
@@ -118,7 +122,8 @@ def _longrope(parameters: Config, frequencies: np.ndarray, max_positions: int) -
     stretch = parameters.number("factor", default=max_positions / original)
     gain = math.sqrt(1 + math.log(max(stretch, 1), original))
     gain = parameters.number("attention_factor", default=gain)
-    return Rope(tuple((frequencies / factors).tolist()), gain, limit=original)
+    reason = "rope_type 'longrope' is supported up to original_max_position_embeddings"
+    return Rope(tuple((frequencies / factors).tolist()), gain, original, reason)
 
 
 def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray | float) -> tuple[float, ...]:
@@ -130,6 +135,7 @@ def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray | float) -
 _SCALINGS = {
     "default": _default,
     "linear": _linear,
+    "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

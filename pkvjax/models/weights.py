@@ -29,7 +29,7 @@ _ALIGNMENT = 64
 class Weight:
     """One array of a model, which may fuse several tensors of a checkpoint.
 
-    Matrices are [outputs, inputs], as checkpoints have them and as matrix products with few tokens
+    Matrices are [outputs, inputs], as checkpoints have them and as matmuls with few tokens
     read them fastest. The outputs are `sections` (queries, keys and values, say) dealt out into
     `groups`: each group has its share of every section, side by side. So cutting `split_axis` into
     equal parts gives each device of a tensor-parallel model whole groups. Weights without a
@@ -60,10 +60,10 @@ class Weight:
         return np.concatenate([section.ravel() for section in np.split(rows, ends, axis=1)])
 
 
-Source = Callable[[Weight], np.ndarray | jax.Array]
+WeightSource = Callable[[Weight], np.ndarray | jax.Array]
 
 
-def materialise(skeleton: Tree, source: Source, mesh: Mesh | None = None) -> Tree:
+def materialise(skeleton: Tree, source: WeightSource, mesh: Mesh | None = None) -> Tree:
     """Replace every `Weight` of `skeleton` with an array from `source`, one at a time."""
     return jax.tree.map(lambda weight: place(source(weight), weight, mesh), skeleton)
 
@@ -75,7 +75,7 @@ def place(array: np.ndarray | jax.Array, weight: Weight, mesh: Mesh | None) -> j
     return jax.block_until_ready(array)
 
 
-def checkpoint_source(checkpoint: Checkpoint, dtype: np.dtype) -> Source:
+def checkpoint_source(checkpoint: Checkpoint, dtype: np.dtype) -> WeightSource:
     """Assembles each weight on the host, converting and fusing a chunk at a time."""
 
     def read(weight: Weight) -> np.ndarray:
@@ -90,7 +90,7 @@ def checkpoint_source(checkpoint: Checkpoint, dtype: np.dtype) -> Source:
     return read
 
 
-def random_source(key: jax.Array, dtype: DTypeLike, mesh: Mesh | None = None) -> Source:
+def random_source(key: jax.Array, dtype: DTypeLike, mesh: Mesh | None = None) -> WeightSource:
     """Untrained weights, drawn on the device, that keep activations near unit size."""
     counter = itertools.count()
 

@@ -1,26 +1,17 @@
-"""Checkpoints that are wrong, and a hub that says no."""
+"""Checkpoints that are wrong, or unusual."""
 
-import functools
-import hashlib
-import http.server
 import json
 import resource
-import threading
-import time
-import types
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pkvjax import CausalLM
+from pkvjax import LLM, CacheSpec, CausalLM, KVCache
 from pkvjax.engine.loading import load
-from pkvjax.hub import files
 from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import end_tokens
-from tests.engine.tiny_llm import byte_tokenizer
 from tests.models import tiny
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -32,7 +23,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"head_dim": 32}, r"misshapen.*\[64\] instead of \[32\]"),
         ({"num_key_value_heads": 4}, "misshapen.*k_proj"),
         ({"num_hidden_layers": 1, "layer_types": None}, r"unused: model\.layers\.1"),
-        ({"tie_word_embeddings": False}, r"missing: lm_head\.weight"),
+        ({"tie_word_embeddings": False}, r"no output head.*lm_head\.weight"),
+        ({"is_causal": False}, "is_causal is false"),
         ({"model_type": "gpt2"}, "gpt2"),
         ({"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
@@ -110,114 +102,64 @@ def test_end_tokens_prefer_the_generation_config(tmp_path):
     assert end_tokens(tmp_path) == (4, 5)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A hub on loopback with the models a/whole, a/pickled and a/gated.
-
-    It lists the files that it was `asked` for. It answers 503 for those that are `busy`, and hangs
-    up on downloads of those that are `cut`.
-    """
-    state = types.SimpleNamespace(asked=[], busy=set(), cut=set())
-    tiny.save(tmp_path / "whole", "qwen3")
-    (tiny.save(tmp_path / "pickled", "qwen3") / "model.safetensors").unlink()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            _, _, model, *_, filename = self.path.split("/")
-            path, body, error = tmp_path / model / filename, b"", None
-            state.asked.append(filename)
-            if filename in state.busy:
-                error = "Busy"
-            elif path.is_file():
-                body = path.read_bytes()
-            elif model == "gated":
-                error = "GatedRepo"
-            else:
-                error = "EntryNotFound" if path.parent.exists() else "RepoNotFound"
-            self.send_response({None: 200, "GatedRepo": 401, "Busy": 503}.get(error, 404))
-            self.send_header("X-Error-Code", error or "")
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("Content-Length", len(body))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            body = self.do_HEAD()
-            if state.asked[-1] not in state.cut:
-                self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        download = functools.partial(
-            huggingface_hub.hf_hub_download,
-            endpoint=f"http://127.0.0.1:{server.server_port}",
-            token=False,
-        )
-        monkeypatch.setattr(files, "hf_hub_download", download)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(time, "sleep", lambda _: None)  # between retries
-        yield state
-        server.shutdown()
+@pytest.mark.parametrize("name", ["model.safetensors", "model.GGUF", "blob"])
+def test_a_weights_file_is_no_model(name, tmp_path):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(2**25 if name == "blob" else 8)
+    for call in (CausalLM.from_pretrained, CacheSpec.from_config, LLM):
+        with pytest.raises(ValueError, match=f"{name} is a weights file"):
+            call(tmp_path / name)
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "named"),
-    [
-        ("a/gated", PermissionError, "gated.*HF_TOKEN"),
-        ("a/absent", FileNotFoundError, "a/absent"),
-        ("a/pickled", FileNotFoundError, "Only safetensors"),
-        ("./no/such/folder", FileNotFoundError, "existing folder"),
-    ],
-)
-def test_what_the_hub_refuses(hub, name, kind, named):
-    with pytest.raises(kind, match=named):
-        CausalLM.from_pretrained(name)
+def test_shards_without_their_index(tmp_path):
+    (tiny.save(tmp_path, "qwen3") / "model.safetensors").rename(tmp_path / "1-of-2.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"1-of-2\.safetensors, but no .*index\.json"):
+        CausalLM.from_pretrained(tmp_path)
 
 
-def test_a_download_shows_progress_and_then_works_offline(hub, monkeypatch, capsys):
-    spec = CausalLM.from_pretrained("a/whole").spec
-    assert "model.safetensors" in capsys.readouterr().err
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert CausalLM.from_pretrained("a/whole").spec == spec
-    with pytest.raises(ConnectionError, match="offline"):
-        CausalLM.from_pretrained("a/pickled")
+def test_dynamic_rope_is_the_default_within_the_trained_context(tmp_path):
+    def model(**rope):
+        rope = {"rope_theta": 100.0} | rope
+        changes = {"rope_parameters": rope, "max_position_embeddings": 32}
+        return CausalLM.from_pretrained(tiny.save(tmp_path, "qwen3", **changes))
+
+    dynamic, plain = model(rope_type="dynamic", factor=4.0), model(rope_type="default")
+    tokens = np.arange(33)[None]
+    np.testing.assert_array_equal(*(m.score(tokens[:, :32], [32]) for m in (dynamic, plain)))
+    assert dynamic.max_context == 32
+    with pytest.raises(ValueError, match=r"'dynamic'.* 32 tokens.* 33"):
+        dynamic.score(tokens, [33])
 
 
-def test_a_cached_model_asks_the_hub_only_for_its_commit(hub):
-    files.locate_checkpoint("a/whole")
-    hub.asked.clear()
-    files.locate_checkpoint("a/whole")
-    assert hub.asked == ["config.json"]
+def test_an_engine_too_long_for_longrope(tmp_path):
+    model = CausalLM.from_pretrained(tiny.save(tmp_path, "phi3-longrope"))
+    (tmp_path / "model.safetensors").unlink()  # the config is enough
+    for source in (tmp_path, model):
+        with pytest.raises(ValueError, match=r"longrope.* 64 tokens, but max_seq_len is 65"):
+            LLM(source, max_seq_len=65)
 
 
-@pytest.mark.parametrize(
-    ("fault", "filename"), [("busy", "generation_config.json"), ("cut", "model.safetensors")]
-)
-def test_a_file_that_the_hub_fails_to_send(hub, fault, filename):
-    getattr(hub, fault).add(filename)
-    with pytest.raises(ConnectionError, match=filename):
-        files.locate_checkpoint("a/whole")
+@pytest.mark.parametrize("model", [len, CausalLM, 7])
+def test_what_is_no_model(model):
+    with pytest.raises(TypeError, match="a model that can be called and has spec and vocab_size"):
+        LLM(model)
 
 
-def test_a_single_file_wins_over_a_stale_index(hub, tmp_path):
-    index = tmp_path / "whole" / "model.safetensors.index.json"
-    index.write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
-    (found,) = files.weight_files(files.locate_checkpoint("a/whole"))
-    assert found.name == "model.safetensors"
+def test_large_key_biases_warn_once_of_an_fp8_cache(tmp_path, recwarn):
+    def trace(model, dtype):
+        cache = KVCache.create(model.spec, num_pages=1, max_seqs=1, max_seq_len=4, dtype=dtype)
+        jax.eval_shape(lambda model, cache: model([1], *cache.extend([1])), model, cache)
 
-
-def test_a_tokenizer_needs_no_weights_beside_it(hub, tmp_path):
-    model = tiny.save(tmp_path / "model", "qwen3", eos_token_id=3)
-    (tmp_path / "words").mkdir()
-    for name in ("whole", "words"):
-        byte_tokenizer().save(str(tmp_path / name / "tokenizer.json"))
-    for source in ("a/whole", "a/words", tmp_path / "words"):
-        _, tokenizer, ends = load(model, tokenizer=source)
-        assert (len(tokenizer.encode("abc")), ends) == (3, {3})
-    assert "model.safetensors" not in hub.asked
+    weights = tiny.tensors("qwen2")
+    usual = CausalLM.from_pretrained(tiny.save(tmp_path / "usual", "qwen2"))
+    weights["model.layers.1.self_attn.k_proj.bias"][-1] = -168
+    biased = CausalLM.from_pretrained(tiny.save(tmp_path, "qwen2", weights))
+    assert jax.tree.structure(usual) == jax.tree.structure(biased)
+    trace(usual, jnp.float8_e4m3fn)
+    load(biased, cache_dtype=jnp.bfloat16)
+    assert not recwarn
+    for _ in range(2):
+        trace(biased, jnp.float8_e4m3fn)
+    assert len(recwarn) == 1
+    with pytest.warns(UserWarning, match="biases of up to 168.*fp8.*bfloat16"):
+        load(tmp_path, cache_dtype=jnp.float8_e4m3fn)
