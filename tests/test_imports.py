@@ -1,11 +1,18 @@
 """What the package imports. import-linter checks the order of its own layers, in `make lint`."""
 
+import ast
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests.kernels.backends import needs_kernels
+
 ROOT = Path(__file__).parents[1]
+MOSAIC = "jax.experimental.mosaic.gpu."
+MOSAIC_PRIVATE = ROOT / "pallas_kernels" / "common" / "mosaic_private.py"
 
 LIST_MODULES = """
 import sys, pkvjax
@@ -26,8 +33,59 @@ def test_neither_the_package_nor_its_lower_layers_load_model_libraries():
     assert not (package | lower_layers) & {"flax", "matplotlib", "torch", "transformers"}
 
 
-def test_the_source_uses_nothing_private_of_jax():
+def private_uses(source):
+    """The private names of JAX in some code: dotted paths, and keywords of JAX's functions."""
+    nodes, imported = list(ast.walk(ast.parse(source))), {}
+    paths = set()
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported[alias.asname or alias.name] = prefix + alias.name
+            paths.add(prefix + alias.name)
+
+    def path_of(node):
+        if isinstance(node, ast.Attribute):
+            return f"{path_of(node.value)}.{node.attr}"
+        if isinstance(node, ast.Call):
+            return path_of(node.func)
+        return imported.get(node.id, node.id) if isinstance(node, ast.Name) else ""
+
+    def is_jax(path):
+        return path.split(".")[0] in ("jax", "jaxlib")
+
+    paths |= {path_of(node) for node in nodes if isinstance(node, ast.Attribute)}
+    # Mosaic GPU exports what is public of its `utils` under its own name.
+    private = re.compile(rf"\._[a-z]|^{MOSAIC}utils\.")
+    calls = [node for node in nodes if isinstance(node, ast.Call) and is_jax(path_of(node))]
+    keywords = {keyword.arg or "" for call in calls for keyword in call.keywords}
+    return {path for path in paths if is_jax(path) and private.search(path)} | {
+        keyword for keyword in keywords if keyword.startswith("_")
+    }
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from jax._src import core",
+        "from jax.numpy import _private",
+        "import jax.numpy as jnp; jnp.zeros(1)._value",
+        "from jax.experimental.mosaic import gpu as mgpu; mgpu.utils.memref_ptr(x)",
+        "from jax.experimental.mosaic import gpu as mgpu; mgpu.FragmentedArray(_registers=x)",
+    ],
+)
+def test_private_uses_are_found(source):
+    assert private_uses(source)
+
+
+def test_only_one_file_uses_private_names_of_jax():
     files = [*ROOT.glob("pkvjax/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]
-    private = re.compile(r"\bjax(lib)?(\.\w+)*\._[a-z]|from jax\S* import _[a-z]")
-    assert files and private.search("from jax._src import core")
-    assert [file for file in files if private.search(file.read_text(encoding="utf-8"))] == []
+    users = [file for file in files if private_uses(file.read_text(encoding="utf-8"))]
+    assert users == [MOSAIC_PRIVATE]
+
+
+@needs_kernels
+def test_that_file_checks_for_each_of_them():
+    from pallas_kernels.common.mosaic_private import NEEDED
+
+    checked = {MOSAIC + path for path in NEEDED}.union(*NEEDED.values())
+    assert private_uses(MOSAIC_PRIVATE.read_text(encoding="utf-8")) <= checked

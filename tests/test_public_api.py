@@ -3,6 +3,7 @@
 After a deliberate change, run `python -m tests.test_public_api` and commit the difference.
 """
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -87,7 +88,9 @@ def test_the_manual_has_every_signature():
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_exports_have_docstrings(name):
-    assert EXPORTS[name].__doc__
+    # From the source, because a dataclass that has no docstring makes a `__doc__` of its own.
+    [definition] = ast.parse(inspect.getsource(EXPORTS[name])).body
+    assert ast.get_docstring(definition)
 
 
 def test_other_names_are_not_exported():
