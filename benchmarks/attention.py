@@ -28,6 +28,8 @@ from tests import oracle
 
 GROUPS = {"main": workloads.MAIN, "options": workloads.OPTIONS, "sweep": workloads.SWEEP}
 TOLERANCE = 1e-2  # of the error's norm over the result's; bfloat16 alone gives 3e-3
+CAPTION = """Speed relative to FlashInfer's best back end
+(fa3 is FlashInfer's own kernel, not FlashAttention-3)"""
 
 
 @contextlib.contextmanager
@@ -128,7 +130,7 @@ def chart(results: list[dict[str, Any]], path: Any) -> None:
     labels = [f"{ratio:.2f} ({peer[1]})" for ratio, peer in zip(ratios, peers, strict=True)]
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlim=(0, max(ratios) * 1.15), xlabel="Speed relative to FlashInfer's best back end")
+    axes.set(xlim=(0, max(ratios) * 1.15), xlabel=CAPTION)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)
