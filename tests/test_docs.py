@@ -14,6 +14,7 @@ import pkvjax
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_MODEL = "HuggingFaceTB/"
+SLOW_PAGES = ("decoding", "llm", "models", "sequences")  # their examples take long to compile
 
 
 def read(page):
@@ -34,7 +35,9 @@ def examples():
     for page in PAGES:
         for language in ("python", "py"):
             code = source(page, language)
-            marks = [pytest.mark.hub, pytest.mark.slow] if HUB_MODEL in code else []
+            marks = [pytest.mark.hub] if HUB_MODEL in code else []
+            if marks or page.stem in SLOW_PAGES:
+                marks.append(pytest.mark.slow)
             if code.strip():
                 yield pytest.param(page, language, marks=marks, id=f"{page.stem}-{language}")
 

@@ -82,8 +82,9 @@ def test_a_cache_forks_and_swaps_its_rows(mode):
         assert_holds(cache.swap_in(saved, 2), [1, 2, 3, 4, 5, 6], [], [1, 2, 3, 4, 5, 7])
 
 
-@pytest.mark.parametrize("mode", [pytest.param(x64, marks=slow), strict], ids=["x64", "strict"])
-@pytest.mark.parametrize("family", ["llama2", pytest.param("gemma2", marks=slow)])
+@slow
+@pytest.mark.parametrize("mode", [x64, strict], ids=["x64", "strict"])
+@pytest.mark.parametrize("family", ["llama2", "gemma2"])
 def test_a_model_decodes_and_scores(mode, family):
     config = tiny.references()[family]["config"]
     rows = [[5, 9, 2, 7, 11], [8, 1, 3, 4, 6]]

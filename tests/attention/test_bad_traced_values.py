@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from pkvjax import Batch
-from tests.attention.backends import always_interpreted
 from tests.cases import Shape, make_case
+from tests.marks import quick_only
 
 BIG = 2**31 - 1
 DECODE = Shape(rows=4, tokens=4, max_kv_len=320)
@@ -22,7 +22,7 @@ MODES = {
     "windowed": (RAGGED.but(fp8=True), [40, 50, 1, 60], 100),
 }
 KV_LENS = [300, 200, 77, 260]
-every_mode = pytest.mark.parametrize("mode", MODES)
+every_mode = pytest.mark.parametrize("mode", quick_only(["decode", "ragged"], MODES))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -77,7 +77,7 @@ def test_negative_q_lens_count_as_zero(attend, mode):
         case.check(*run(attend, case, q_lens={1: q_len}))
 
 
-@pytest.mark.parametrize("mode", ["ragged", "windowed"])
+@pytest.mark.parametrize("mode", quick_only(["ragged"], ["ragged", "windowed"]))
 def test_tokens_before_the_start_of_their_row_have_no_keys(attend, mode):
     shape, q_lens, window = MODES[mode]
     make = functools.partial(make_case, shape, window=window)
@@ -104,7 +104,6 @@ def test_q_lens_past_the_token_axis(attend, mode):
         case.check(*result, tokens=case.tokens_of(0))
 
 
-@always_interpreted
 def test_everything_wrong_at_once(attend_tiny):
     shape = Shape(rows=4, tokens=16, max_q_len=8, max_kv_len=64, kv_heads=1, page_size=32)
     case = make_case(shape, [40, 30, 50, 9], [3, 4, 2, 1], window=None)
@@ -112,7 +111,7 @@ def test_everything_wrong_at_once(attend_tiny):
     case.check(*run(attend_tiny, case, **damage), tokens=case.tokens_of(0, 2))
 
 
-@every_mode
+@pytest.mark.parametrize("mode", quick_only(["decode"], MODES))
 def test_random_garbage_after_a_valid_row(attend, mode):
     case, rng = healthy(mode), np.random.default_rng(0)
 

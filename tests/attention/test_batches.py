@@ -8,6 +8,7 @@ import pytest
 
 from pkvjax import Batch, KVPages, write_kv
 from tests.cases import DECODE, F32, RAGGED, Shape, make_case, typical_case
+from tests.marks import quick_only
 
 FEW_TOKENS = Shape(tokens=48, max_q_len=8)
 LONG_DECODE = Shape(rows=3, tokens=3, max_kv_len=20_000)
@@ -38,12 +39,13 @@ def test_matches_the_oracle(attend, name, gain):
     make_case(*BATCHES[name], gain=gain).verify(attend)
 
 
-@pytest.mark.parametrize("shape", [DECODE, RAGGED], ids=str)
+@pytest.mark.parametrize("shape", quick_only([DECODE], [DECODE, RAGGED]), ids=str)
 def test_wide_table_without_lse(attend, shape):
     case = typical_case(shape.but(spare_width=500))
     case.check(attend(case.q, case.pages, case.batch))
 
 
+@pytest.mark.slow
 def test_more_rows_than_multiprocessors(attend):
     shape = Shape(rows=300, tokens=300, max_kv_len=48, kv_heads=1, group=2)
     make_case(shape, np.random.default_rng(0).integers(0, 49, 300)).verify(attend)

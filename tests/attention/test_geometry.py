@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cases import BF16, DECODE, F32, FP16, RAGGED, Shape, make_case, typical_case
+from tests.marks import quick_only
 
 # kv_heads, group, head_dim, page_size, dtype, fp8
 DECODE_GEOMETRIES = [
@@ -39,9 +40,10 @@ def shapes(base, geometries):
     return [base.but(**dict(zip(names, geometry, strict=True))) for geometry in geometries]
 
 
-@pytest.mark.parametrize(
-    "shape", shapes(DECODE, DECODE_GEOMETRIES) + shapes(RAGGED, RAGGED_GEOMETRIES), ids=str
-)
+SHAPES = shapes(DECODE, DECODE_GEOMETRIES) + shapes(RAGGED, RAGGED_GEOMETRIES)
+
+
+@pytest.mark.parametrize("shape", quick_only(SHAPES[10::6], SHAPES), ids=str)
 def test_matches_the_oracle(attend, shape):
     typical_case(shape, gain=2).verify(attend)
 
@@ -52,7 +54,7 @@ def test_matches_the_oracle(attend, shape):
         DECODE.but(dtype=F32, head_dim=100, page_size=1),
         DECODE.but(dtype=F32, fp8=True, head_dim=120, page_size=1000),
         RAGGED.but(dtype=F32),
-        RAGGED.but(head_dim=7, page_size=5),
+        pytest.param(RAGGED.but(head_dim=7, page_size=5), marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -83,6 +83,7 @@ def test_the_oracles_gradients_match_finite_differences():
         assert change / 2 == pytest.approx((exact[name] * step).sum(), rel=1e-5), name
 
 
+@pytest.mark.slow
 def test_bfloat16_decode(attend):
     case = typical_case(DECODE)
     check_gradients(case, paged_gradients(attend, case))

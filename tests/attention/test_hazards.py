@@ -7,12 +7,12 @@ import pytest
 from pkvjax import Batch, KVPages
 from tests.attention.backends import always_interpreted
 from tests.cases import FP16, Shape, every_option, make_case
+from tests.marks import quick_only
 
 DECODE = Shape(rows=3, tokens=3, max_kv_len=288, kv_heads=1, group=2, page_size=32)
 RAGGED = DECODE.but(tokens=80, max_q_len=80)
 
 
-@always_interpreted
 def test_nan_or_inf_in_the_tail_of_the_last_page(attend_tiny):
     shape = Shape(rows=1, tokens=1, max_kv_len=16, kv_heads=1, page_size=8)
     clean = make_case(shape, [13], poison=0.0)
@@ -30,7 +30,6 @@ def test_nan_in_pages_left_of_the_window(attend_tiny):
     case.verify(attend_tiny)
 
 
-@always_interpreted
 def test_rows_with_no_keys(attend_tiny):
     make_case(DECODE, [0, 5, 0]).verify(attend_tiny)
 
@@ -51,7 +50,6 @@ def test_batch_with_nothing_in_it(attend_tiny, rows, width, tokens):
     np.testing.assert_array_equal(lse, np.full((tokens, 2), -np.inf, np.float32), strict=True)
 
 
-@always_interpreted
 def test_lse_is_a_natural_log(attend_tiny):
     _, lse = make_case(DECODE, [100, 1, 20], gain=0).run(attend_tiny)
     np.testing.assert_allclose(np.asarray(lse)[:, 0], np.log([100, 1, 20]), atol=1e-5)
@@ -62,11 +60,12 @@ def test_lse_is_a_natural_log(attend_tiny):
     [DECODE.but(kv_heads=2, group=5), DECODE.but(group=32, head_dim=96, dtype=FP16)],
     ids=str,
 )
+@pytest.mark.slow
 def test_unusual_heads(attend_tiny, shape):
     make_case(shape, [45, 3]).verify(attend_tiny)
 
 
-@pytest.mark.parametrize("window", [1, 40])
+@pytest.mark.parametrize("window", quick_only([40], [1, 40]))
 def test_a_window_holds_exactly_its_size_in_keys(attend_tiny, window):
     case = make_case(RAGGED, [200, 45, 90], [20, 45, 1], gain=0, window=window)
     _, lse = case.run(attend_tiny)
@@ -79,7 +78,6 @@ def test_a_window_that_begins_inside_the_cached_prefix(attend_tiny):
     make_case(RAGGED, [250, 50], [70, 9], window=40).verify(attend_tiny)
 
 
-@always_interpreted
 def test_ragged_paged_and_split_at_once(attend_tiny):
     make_case(RAGGED, [283, 288, 70], [5, 1, 70], gain=4).verify(attend_tiny)
 

@@ -9,6 +9,7 @@ import pytest
 
 from pkvjax import Batch, KVPages, write_kv
 from tests.cases import BF16, DECODE, F32, FP8, RAGGED, typical_case
+from tests.marks import quick_only
 
 
 def abstract_call(pool_dtype, rows, q_len):
@@ -43,7 +44,7 @@ def check_decode_loop_is_in_place(attend, pool_dtype):
     assert memory.temp_size_in_bytes < size_of(pages.data) / 4
 
 
-@pytest.mark.parametrize("pool_dtype", [BF16, FP8], ids=["bfloat16", "fp8"])
+@pytest.mark.parametrize("pool_dtype", quick_only([BF16], [BF16, FP8]), ids=["bfloat16", "fp8"])
 def test_a_donated_pool_is_never_copied_in_a_loop(attend, pool_dtype):
     check_decode_loop_is_in_place(attend, pool_dtype)
 

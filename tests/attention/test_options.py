@@ -10,6 +10,7 @@ from tests.cases import DECODE, FP16, RAGGED, Shape, every_option, make_case, ty
 MODES = pytest.mark.parametrize("shape", [DECODE, RAGGED], ids=["decode", "ragged"])
 
 
+@pytest.mark.slow
 @MODES
 @pytest.mark.parametrize("name", ["window", "soft_cap", "alibi_slopes", "sinks"])
 def test_one_option(attend, shape, name):
@@ -19,7 +20,12 @@ def test_one_option(attend, shape, name):
 
 @pytest.mark.parametrize(
     "shape",
-    [DECODE, RAGGED, DECODE.but(fp8=True, dtype=FP16, group=3), RAGGED.but(fp8=True, group=5)],
+    [
+        DECODE,
+        RAGGED,
+        DECODE.but(fp8=True, dtype=FP16, group=3),
+        pytest.param(RAGGED.but(fp8=True, group=5), marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_every_option(attend, shape):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.cases import BF16, DECODE, FP16, RAGGED, Shape, every_option, random_case, typical_case
+from tests.marks import quick_only
 
 
 def random_shape_and_options(seed):
@@ -28,7 +29,11 @@ def random_shape_and_options(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(5, 8))]
+    "seed",
+    [
+        *quick_only([3], range(5)),
+        *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(5, 8)),
+    ],
 )
 def test_random_shapes_and_options(attend, seed):
     shape, options = random_shape_and_options(seed)

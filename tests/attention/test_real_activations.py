@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.cases import Shape, lay_out
+from tests.marks import quick_only
 
 CAPTURE = Path(__file__).parents[1] / "data" / "smollm2_activations.npz"
 SMOLLM2 = Shape(rows=4, max_kv_len=160, kv_heads=3, group=3, head_dim=64)
@@ -17,7 +18,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", quick_only(["decode"], CALLS))
 def test_matches_the_oracle(attend, call):
     shape, kv_lens, q_lens = CALLS[call]
     for layer in (0, 14, 29):

@@ -47,6 +47,7 @@ def test_decode_rows_in_a_mixed_batch_cost_one_token_each():
     assert scores_computed([8000] * 64, [512] + [1] * 63) <= 1.3 * needed
 
 
+@pytest.mark.slow
 def test_the_tiling_of_the_other_kind_of_device(monkeypatch):
     on_cpu = jax.default_backend() == "cpu"
     monkeypatch.setattr(

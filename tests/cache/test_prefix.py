@@ -49,6 +49,7 @@ def test_attach_finds_the_longest_prefix_and_leaves_a_token():
     assert_holds(cached(new_cache(), A).attach(*padded(*texts)), A[:12], A[:8], A[:4])
 
 
+@pytest.mark.slow
 def test_tokens_may_be_narrower_than_a_page_or_wider_than_a_row():
     cache = cached(new_cache(), A)
     assert not cache.attach(np.tile(A[:3], (ROWS, 1)), [3] * ROWS).lengths.any()

@@ -14,6 +14,7 @@ from pallas_kernels.attention.problem import Problem
 from pallas_kernels.common import target
 from pkvjax import Batch, KVPages, paged_attention
 from tests.kernels.backends import needs_kernels, pretend
+from tests.marks import quick_only
 from tests.modes import in_each_mode
 
 BF16, FP16, FP8 = jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn
@@ -59,8 +60,19 @@ def lower(capability, call, layers=1):
 
 
 @needs_kernels
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize(
+    ("capability", "call"),
+    quick_only(
+        [
+            ((9, 0), "prefill-options"),
+            ((9, 0), "prefill-fp8"),
+            ((8, 9), "prefill-fp8"),
+            ((10, 0), "decode"),
+        ],
+        list(itertools.product(CAPABILITIES, CALLS)),
+    ),
+    ids=str,
+)
 def test_lowers_to_two_kernels(capability, call):
     assert lower(capability, call).as_text().count("custom_call @mosaic_gpu") == 2
 

@@ -43,6 +43,7 @@ def test_adapters_equal_the_merged_weights(family):
     np.testing.assert_allclose(adapted.score(TOKENS, LENGTHS), want, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_float32_adapters_on_a_bfloat16_model_have_gradients():
     model = new_model("llama3", dtype=jnp.bfloat16)
     for path in LINEARS:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pkvjax import CausalLM, generate
+from tests.marks import quick_only
 from tests.models import tiny
 from tests.models.driving import teacher_forced
 
@@ -24,7 +25,9 @@ def load(folder, dtype=jnp.float32, implementation="xla"):
     return CausalLM.from_pretrained(folder, dtype=dtype, implementation=implementation)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", quick_only(["llama-linear", "qwen2", "gemma3", "phi3-longrope"], FAMILIES)
+)
 def test_logits_match_transformers(family, tmp_path):
     assert errors(load(tiny.save(tmp_path, family)), family).max() < TOLERANCE
 
@@ -39,6 +42,7 @@ def test_logits_match_transformers(family, tmp_path):
         ("llama3", {"rope_parameters": None}),
     ],
 )
+@pytest.mark.slow
 def test_the_references_notice_a_wrong_setting(family, fault, tmp_path):
     assert errors(load(tiny.save(tmp_path, family, **fault)), family).max() > 100 * TOLERANCE
 
@@ -88,6 +92,7 @@ def check_greedy_tokens(model, family, error):
             assert logits[step].max() - logits[step, tokens[step]] < error
 
 
+@pytest.mark.slow
 def test_bfloat16(tmp_path):
     model, error = check_in_bfloat16("qwen3", tiny.save(tmp_path, "qwen3"), "xla")
     check_greedy_tokens(model, "qwen3", error)

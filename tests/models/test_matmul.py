@@ -164,15 +164,17 @@ def test_models_decode_through_them(family, hopper):
     check(*(teacher_forced(model, rows, (9, 9), 18) for model in (ours, plain, wide)))
 
 
+@pytest.mark.slow
 def test_lowers_for_hopper():
     for call in ("norm", "residual", "gated-split-k"):
         *shape, _, options = CALLS[call]
         assert tuning.choose_gemm(*shape, 1 + ("activation" in options), H100).splits == 2
 
     def everything(operands):
-        return [make(call)[1](operands[call]) for call in CALLS]
+        return [multiply(each) for multiply, each in zip(multiplies, operands, strict=True)]
 
-    assert kernels_in(everything, {call: make(call)[0] for call in CALLS}) == len(CALLS)
+    operands, multiplies = zip(*map(make, CALLS), strict=True)
+    assert kernels_in(everything, operands) == len(CALLS)
 
 
 @in_each_mode
@@ -180,10 +182,11 @@ def test_lowers_in_other_modes(mode):
     calls = ("gated-split-k", "exact-gelu", "gated", "one-token-norm", "one-token-gated")
 
     def some(operands):
-        return [make(call)[1](operands[call]) for call in calls]
+        return [multiply(each) for multiply, each in zip(multiplies, operands, strict=True)]
 
+    operands, multiplies = zip(*map(make, calls), strict=True)
     with mode():
-        assert kernels_in(some, {call: make(call)[0] for call in calls}) == len(calls)
+        assert kernels_in(some, operands) == len(calls)
 
 
 @pytest.mark.parametrize("multiprocessors", SMALLER_CARDS)
@@ -239,6 +242,7 @@ def test_shapes_that_disagree_raise():
             kernels_in(multiply, operands._replace(**wrong))
 
 
+@pytest.mark.slow
 def test_a_model_lowers_for_a_mesh_and_has_gradients():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model")
     config = config_of("llama3") | {

@@ -46,6 +46,7 @@ def test_a_prompt_alone(model, row):
     assert greedy(model, prompts, 48, 48)[row] == CASES[row]["tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [48, 7], ids=["whole", "in chunks"])
 def test_merged_prompts(model, chunk):
     assert greedy(model, PROMPTS, chunk, 48) == [case["tokens"] for case in CASES]
@@ -74,6 +75,7 @@ print(memory("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_loading_is_lean_and_says_nothing_of_torch(smollm2):
     command = [sys.executable, "-c", MEASURE_LOADING, smollm2]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

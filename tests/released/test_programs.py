@@ -139,6 +139,7 @@ def test_a_layer_of_ones_own():
     ]
 
 
+@pytest.mark.slow
 def test_a_model_by_hand(model, greedy):
     assert (model.dtype, model.vocab_size, model.max_context, model.mesh) == (
         jnp.float32,
@@ -155,6 +156,7 @@ def test_a_model_by_hand(model, greedy):
     np.testing.assert_allclose(scores[:, 2:], greedy.logprobs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_decoding(model, greedy):
     assert greedy.lengths.tolist() == [3] and isinstance(greedy.cache, KVCache)
     beams = beam_search(model, [PROMPT], [3], max_new_tokens=3, num_beams=1, length_penalty=0.0)
@@ -163,6 +165,7 @@ def test_decoding(model, greedy):
     np.testing.assert_allclose(beams.scores.ravel(), greedy.logprobs.sum(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_text_in_and_out(folder, greedy):
     llm = LLM(folder, dtype=jnp.float32, num_pages=4, max_seqs=1, max_batch_tokens=16)
     assert isinstance(llm.model, CausalLM) and llm.cache.num_pages == 4

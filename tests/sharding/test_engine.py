@@ -48,6 +48,7 @@ def test_a_loaded_model_keeps_its_mesh(plain):
         LLM(plain, mesh=cpu_mesh(AUTO, model=2))
 
 
+@pytest.mark.slow
 def test_two_processes(checkpoint, expected):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -77,9 +77,8 @@ def test_a_sharded_pool_reaches_the_kernel_in_shards(kind, sizes):
     assert heads_seen_by_kernels(text) == 2
 
 
-@pytest.mark.parametrize(
-    "capability", [pytest.param((9, 0), marks=pytest.mark.slow), (8, 0)], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [(9, 0), (8, 0)], ids=str)
 def test_prefill_lowers_in_a_shard_map_of_the_users(capability):
     mesh = cpu_mesh(AUTO, data=2, model=4)
     with pretending(capability):

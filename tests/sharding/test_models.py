@@ -31,6 +31,7 @@ def expected(plain):
     return out
 
 
+@pytest.mark.slow
 def test_generate_sums_activations_and_moves_nothing_else(checkpoint, expected):
     model = CausalLM.from_pretrained(checkpoint, mesh=cpu_mesh(AUTO, model=8))
     compiled = rollouts.lower(model, PROMPTS, PROMPT_LENS, KEYS).compile()
@@ -42,6 +43,7 @@ def test_generate_sums_activations_and_moves_nothing_else(checkpoint, expected):
     assert heads_per_device(out.cache.layers[0]) == 1
 
 
+@pytest.mark.slow
 def test_data_parallel_rollouts_of_a_tensor_parallel_model(checkpoint, expected):
     mesh = cpu_mesh(EXPLICIT, data=2, model=4)
     model = CausalLM.from_pretrained(checkpoint, mesh=mesh)

@@ -39,7 +39,9 @@ def moves(pages, new, batch):
 
 
 @pytest.mark.parametrize(
-    "kind", [AUTO, EXPLICIT, (AUTO, EXPLICIT)], ids=["auto", "explicit", "both"]
+    "kind",
+    [*(pytest.param(kind, marks=pytest.mark.slow) for kind in (AUTO, EXPLICIT)), (AUTO, EXPLICIT)],
+    ids=["auto", "explicit", "both"],
 )
 def test_in_a_jit_of_the_users(kind):
     mesh = cpu_mesh(kind, a=2, b=4)
