@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pkvjax.attention.api import paged_attention as paged_attention
     from pkvjax.attention.merge import merge_attention as merge_attention
+    from pkvjax.cache.failure import OutOfPagesError as OutOfPagesError
     from pkvjax.cache.kv_cache import KVCache as KVCache
     from pkvjax.cache.spec import CacheSpec as CacheSpec
-    from pkvjax.cache.table import OutOfPagesError as OutOfPagesError
     from pkvjax.decoding.beam import beam_search as beam_search
     from pkvjax.decoding.generate import generate as generate
     from pkvjax.decoding.sampling import Sampling as Sampling
@@ -31,7 +31,7 @@ _HOMES = {
     "KVCache": "cache.kv_cache",
     "KVPages": "pages.pool",
     "LLM": "engine.llm",
-    "OutOfPagesError": "cache.table",
+    "OutOfPagesError": "cache.failure",
     "PagedAttention": "models.attention",
     "Sampling": "decoding.sampling",
     "beam_search": "decoding.beam",

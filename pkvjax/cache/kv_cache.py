@@ -17,9 +17,10 @@ from pkvjax._checks import check_instance, is_concrete, positive_int
 from pkvjax._sharding import num_shards, placed
 from pkvjax.cache import arguments, capacity, prefix
 from pkvjax.cache import table as tables
+from pkvjax.cache.failure import Failure, raise_failure
 from pkvjax.cache.hashing import Salt
 from pkvjax.cache.swapped_row import SwappedRow, restore_row, save_row
-from pkvjax.cache.table import Failure, PageTable
+from pkvjax.cache.table import PageTable
 from pkvjax.pages.batch import Batch, static_sizes
 from pkvjax.pages.copy import copy_blocks
 from pkvjax.pages.pool import KVPages
@@ -263,7 +264,7 @@ class KVCache:
     def check(self) -> None:
         """Raises the first error that an operation met under `jit`, if there was one."""
         self._require_concrete("check")
-        tables.raise_failure(self._table.failure)
+        raise_failure(self._table.failure)
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
@@ -279,7 +280,7 @@ class KVCache:
         return f"KVCache({text}; {capacity.format_bytes(size)} of {self.layers[0].dtype})"
 
     def _with(self, table: PageTable, failure: Failure) -> KVCache:
-        tables.raise_failure(failure)
+        raise_failure(failure)
         return replace(self, _table=table)
 
     def _require_concrete(self, method: str) -> None:
@@ -288,6 +289,16 @@ class KVCache:
                 f"{method} reads the cache's values, so it cannot run under jit. "
                 "Return the cache and call it outside."
             )
+
+
+def cache_of_batch(layers: tuple[KVPages, ...], batch: Batch, max_seq_len: int) -> KVCache:
+    """A cache of just the rows of `batch`, with the pages that another table gave them."""
+    sizes = {"num_pages": layers[0].num_pages, "page_size": layers[0].page_size}
+    empty = PageTable.create(max_seqs=len(batch.kv_lens), max_seq_len=max_seq_len, **sizes)
+    table = replace(
+        empty, block_tables=batch.block_tables, lengths=batch.kv_lens, num_free=0 * empty.num_free
+    )
+    return KVCache(layers, table)
 
 
 def rearranged(cache: KVCache, parents: Any, limits: Any) -> KVCache:
@@ -302,6 +313,11 @@ def rearranged(cache: KVCache, parents: Any, limits: Any) -> KVCache:
 def failed(cache: KVCache) -> Bool[Array, ""]:
     """Whether `check` would raise."""
     return cache._table.failure[0] != 0
+
+
+def noting(cache: KVCache, failure: Failure) -> KVCache:
+    """The cache with an error for `check` to raise, unless it carries one already."""
+    return replace(cache, _table=cache._table.noting(failure))
 
 
 def usage(cache: KVCache) -> capacity.Usage:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
 from pkvjax._sharding import varying_alike
+from pkvjax.cache.failure import Failure, Reason, failure_if
 from pkvjax.cache.hashing import page_keys
-from pkvjax.cache.table import Failure, PageTable, Reason, at_pages, failure_if, relist
+from pkvjax.cache.table import PageTable, at_pages, relist
 
 
 def _keys(table: PageTable, tokens: Array, salt: Array) -> UInt32[Array, "rows pages key_words"]:

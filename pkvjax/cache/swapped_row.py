@@ -11,15 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import is_concrete
 from pkvjax._sharding import Split, per_shard
-from pkvjax.cache.table import (
-    Failure,
-    PageTable,
-    Reason,
-    failure_if,
-    grow,
-    pages_for,
-    raise_failure,
-)
+from pkvjax.cache.failure import Failure, Reason, failure_if, raise_failure
+from pkvjax.cache.table import PageTable, grow, pages_for
 from pkvjax.pages import host
 from pkvjax.pages.copy import put_pages, split_of, take_pages, with_datas
 from pkvjax.pages.pool import KVPages

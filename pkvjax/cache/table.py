@@ -8,7 +8,6 @@ Every operation is all or nothing. One that cannot be done changes no row and re
 """
 
 import dataclasses
-import enum
 import functools
 from dataclasses import replace
 from typing import NamedTuple, Self, TypeVar
@@ -17,61 +16,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt32
 
-from pkvjax._checks import INT32_MAX, is_concrete
+from pkvjax._checks import INT32_MAX
+from pkvjax.cache.failure import Failure, Reason, failure_if, first_failure
 from pkvjax.cache.hashing import KEY_WORDS
 from pkvjax.pages.batch import Batch
 
 _Length = TypeVar("_Length", int, Array)
-
-Failure = Int[Array, "3"]
-"""A `Reason`, the amount that was wanted and the amount that was allowed. All zero for none."""
-
-
-class OutOfPagesError(RuntimeError):
-    """The pool has too few free pages, or a row would pass `max_seq_len`."""
-
-
-class Reason(enum.IntEnum):
-    PAGES = 1
-    MAX_SEQ_LEN = 2
-    NUM_TOKENS = 3
-    MAX_Q_LEN = 4
-    ROW_IN_USE = 5
-
-
-_ERRORS = {
-    Reason.PAGES: (
-        OutOfPagesError,
-        "out of pages: {} needed and {} free. Release rows or create the cache with a larger "
-        "num_pages.",
-    ),
-    Reason.MAX_SEQ_LEN: (
-        OutOfPagesError,
-        "a row would hold {} tokens, past max_seq_len={}. Create the cache with a larger "
-        "max_seq_len.",
-    ),
-    Reason.NUM_TOKENS: (ValueError, "q_lens sum to {}, past num_tokens={}. Raise num_tokens."),
-    Reason.MAX_Q_LEN: (ValueError, "q_lens holds {}, past max_q_len={}. Raise max_q_len."),
-    Reason.ROW_IN_USE: (ValueError, "row {} must be empty but holds {} tokens. Release it first."),
-}
-
-
-def raise_failure(failure: Failure) -> None:
-    """Raises the error that `failure` stands for, if there is one and it is not traced."""
-    if not is_concrete(failure):
-        return
-    reason, wanted, allowed = failure.tolist()
-    if reason:
-        error, message = _ERRORS[reason]
-        raise error(message.format(wanted, allowed))
-
-
-def failure_if(failed: Array, reason: Reason, wanted: Array, allowed: Array | int) -> Failure:
-    return jnp.where(failed, jnp.array([int(reason), wanted, allowed], jnp.int32), 0)
-
-
-def first_failure(*failures: Failure) -> Failure:
-    return jnp.select([failure[0] != 0 for failure in failures], failures, 0)
 
 
 class Copies(NamedTuple):

@@ -22,7 +22,7 @@ from pkvjax.engine.detokenizer import detokenize
 from pkvjax.engine.encoding import Tokens, encode
 from pkvjax.engine.llm import LLM
 from pkvjax.engine.progress import Stats
-from pkvjax.engine.prompts import check_count, check_length
+from pkvjax.engine.requests import check_count, check_length
 from pkvjax.hub.config import end_tokens, read_config
 from pkvjax.hub.files import Source
 from pkvjax.hub.tokenizer import Tokenizer

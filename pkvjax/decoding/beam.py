@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._checks import is_concrete, positive_int
 from pkvjax._sharding import varying_alike
-from pkvjax.cache.kv_cache import KVCache, failed, rearranged
+from pkvjax.cache.kv_cache import KVCache, failed, noting, rearranged
 from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
-from pkvjax.decoding.sampling import top_k
+from pkvjax.decoding.sampler import check_logits, first_fault, top_k
 
 
 class Beams(NamedTuple):
@@ -45,6 +45,7 @@ class _State(NamedTuple):
     parents: Int[Array, "rows beams"]  # the beam that each running one continues
     finished: _Hypotheses  # scored with the length penalty
     searching: Bool[Array, " rows"]
+    faults: Int[Array, "rows beams"]
 
 
 def beam_search(
@@ -66,8 +67,9 @@ def beam_search(
     at its present length, scores no better than all of `num_beams` finished ones. Both are the
     defaults of transformers. A beam that does not exist has length 0 and score -inf.
 
-    `model`, `cache` and `max_batch_tokens` are as in `generate`, with `num_beams` rows a prompt.
-    In the returned cache, row `i * num_beams` ends with prompt `i` and the other beams are empty.
+    `model`, `cache`, `max_batch_tokens` and the errors are as in `generate`, with `num_beams` rows
+    a prompt. In the returned cache, row `i * num_beams` ends with prompt `i` and the other beams
+    are empty.
     """
     if np.ndim(length_penalty) != 0 or (
         is_concrete(length_penalty) and not math.isfinite(length_penalty)
@@ -83,8 +85,8 @@ def beam_search(
         max_new_tokens=max_new_tokens,
         max_batch_tokens=max_batch_tokens,
     )
-    out = _beam_search(request, cache, jnp.float32(length_penalty))
-    if cache is not None and is_concrete(out.lengths):
+    out = _beam_search(request, cache, jax.device_put(length_penalty))
+    if is_concrete(out.lengths):
         out.cache.check()
     return out
 
@@ -120,7 +122,7 @@ def _beam_search(request: Request, cache: KVCache | None, length_penalty: Array)
     tokens = jnp.zeros((*zeros.shape, request.max_new_tokens), jnp.int32)
     none = _Hypotheses(tokens, zeros, jnp.full(zeros.shape, -jnp.inf, jnp.float32))
     only_prompt = none._replace(scores=none.scores.at[:, 0].set(0))
-    state = _State(jnp.int32(0), only_prompt, zeros, none, request.prompt_lens > 0)
+    state = _State(jnp.int32(0), only_prompt, zeros, none, request.prompt_lens > 0, zeros)
     logits = jnp.repeat(logits[:, None], num_beams, axis=1)
     state = _select(state, logits, failed(cache), request, length_penalty)
 
@@ -131,7 +133,8 @@ def _beam_search(request: Request, cache: KVCache | None, length_penalty: Array)
 
     start = varying_alike((state._replace(step=jnp.int32(1)), cache), request)
     state, cache = jax.lax.while_loop(is_running, advance, start)
-    return Beams(*state.finished, reorder(cache, zeros, jnp.zeros(num_prompts, bool)))
+    cache = reorder(cache, zeros, jnp.zeros(num_prompts, bool))
+    return Beams(*state.finished, noting(cache, first_fault(state.faults.ravel())))
 
 
 def _select(
@@ -144,7 +147,14 @@ def _select(
     """Extends the running beams by one token, and moves those that end to the finished ones."""
     num_prompts, num_beams, vocab = logits.shape
     length, searching = state.step + 1, state.searching & ~has_failed
-    totals = state.running.scores[:, :, None] + jax.nn.log_softmax(logits)
+    log_total, faults = (
+        x.reshape(num_prompts, num_beams) for x in check_logits(logits.reshape(-1, vocab))
+    )
+    exists = state.running.scores > -jnp.inf
+    faults = jnp.where(searching[:, None] & exists, faults, state.faults)
+    searching &= (faults == 0).all(axis=1)
+    totals = state.running.scores[:, :, None] + (logits - log_total[:, :, None])
+    totals = jnp.where(exists[:, :, None], totals, -jnp.inf)
     # Enough candidates that num_beams go on even if every beam offers every end token.
     count = num_beams * min(1 + request.eos_ids.size, vocab)
     totals, places = top_k(totals.reshape(num_prompts, -1), count)
@@ -153,7 +163,7 @@ def _select(
     candidates = _Hypotheses(tokens, jnp.full_like(token, length), totals)
     ends = request.is_end(token) | (length == request.max_new_tokens)
 
-    divisor = length.astype(jnp.float32) ** length_penalty
+    divisor = length.astype(jnp.float32) ** length_penalty.astype(jnp.float32)
     finishes = ends & (jnp.arange(count) < num_beams)[None] & searching[:, None]
     ended = candidates._replace(scores=jnp.where(finishes, totals / divisor, -jnp.inf))
     # Ties go to the lower place, so a candidate at -inf never displaces an empty slot.
@@ -162,4 +172,5 @@ def _select(
 
     running, places = candidates._replace(scores=jnp.where(ends, -jnp.inf, totals)).best(num_beams)
     searching &= running.scores[:, 0] / divisor > finished.scores[:, -1]
-    return _State(length, running, jnp.take_along_axis(parents, places, 1), finished, searching)
+    parents = jnp.take_along_axis(parents, places, 1)
+    return _State(length, running, parents, finished, searching, faults)

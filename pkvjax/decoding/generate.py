@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from pkvjax._checks import check_instance, is_concrete, positive_int
 from pkvjax._sharding import varying_alike
-from pkvjax.cache.kv_cache import KVCache, failed
+from pkvjax.cache.kv_cache import KVCache, failed, noting
 from pkvjax.decoding.request import MAX_BATCH_TOKENS, Request
-from pkvjax.decoding.sampling import Sampling, is_greedy, sample
+from pkvjax.decoding.sampler import History, RowOptions, first_fault, sample
+from pkvjax.decoding.sampling import Sampling, is_greedy
 
 _GREEDY = Sampling()
 
@@ -31,6 +32,7 @@ class _State(NamedTuple):
     step: Int[Array, ""]
     last: Int[Array, " rows"]
     active: Bool[Array, " rows"]
+    faults: Int[Array, " rows"]
     out: Generation
 
 
@@ -61,7 +63,8 @@ def generate(
     released at once, so that the others can use its pages, unless `keep_finished` is set.
 
     If `cache` runs out, this raises `OutOfPagesError`. Under `jit` all rows stop where they are,
-    and `out.cache.check()` raises.
+    and `out.cache.check()` raises. Logits that are NaN, or that ban every token, raise a
+    `FloatingPointError`. Under `jit` only that row stops, and `out.cache.check()` raises.
     """
     check_instance("sampling", sampling, Sampling, "Pass Sampling(temperature=...).")
     request = Request.create(
@@ -75,8 +78,8 @@ def generate(
         max_batch_tokens=max_batch_tokens,
     )
     key = None if is_greedy(sampling) else _checked_key(key, len(request.prompts))
-    out = _generate(request, cache, sampling, key, bool(keep_finished))
-    if cache is not None and is_concrete(out.lengths):
+    out = _generate(request, cache, jax.device_put(sampling), key, bool(keep_finished))
+    if is_concrete(out.lengths):
         out.cache.check()
     return out
 
@@ -91,11 +94,17 @@ def _generate(
 ) -> Generation:
     rows, n, can_end = request.rows, request.copies, request.eos_ids.size > 0
     keys = None if key is None else _row_keys(key, len(request.prompts), n)
+    options = RowOptions.repeated(sampling, rows)
+    prompts = jnp.repeat(request.prompts, n, axis=0), jnp.repeat(request.prompt_lens, n)
 
     def emit(state: _State, logits: Array, cache: KVCache) -> _State:
-        step, _, active, out = state
+        step, _, active, faults, out = state
+        token, logprob, fault = sample(
+            logits, options, keys, History(*prompts, out.tokens, out.lengths)
+        )
         active &= ~failed(cache)
-        token, logprob = sample(logits, sampling, keys, out.tokens, out.lengths)
+        faults = jnp.where(active, fault, faults)
+        active &= fault == 0
         ended = active & request.is_end(token)
         if can_end and not keep_finished:
             cache = cache.release(jnp.pad(ended, (0, cache.max_seqs - rows)))
@@ -105,7 +114,7 @@ def _generate(
             out.lengths + active.astype(jnp.int32),
             cache,
         )
-        return _State(step + 1, token, active & ~ended, out)
+        return _State(step + 1, token, active & ~ended, faults, out)
 
     def is_running(state: _State) -> Array:
         # A loop of known length runs on a GPU without the host waiting for its condition.
@@ -124,12 +133,14 @@ def _generate(
 
     shape, zeros = (rows, request.max_new_tokens), jnp.zeros(rows, jnp.int32)
     out = Generation(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), zeros, cache)
-    state = emit(_State(jnp.int32(0), zeros, active, out), jnp.repeat(logits, n, axis=0), cache)
-    if request.max_new_tokens == 1:
-        return state.out
-    # A literal start lets XLA count the loop's trips.
-    start = varying_alike(state._replace(step=jnp.int32(1)), request)
-    return jax.lax.while_loop(is_running, advance, start).out
+    state = emit(
+        _State(jnp.int32(0), zeros, active, zeros, out), jnp.repeat(logits, n, axis=0), cache
+    )
+    if request.max_new_tokens > 1:
+        # A literal start lets XLA count the loop's trips.
+        start = varying_alike(state._replace(step=jnp.int32(1)), request)
+        state = jax.lax.while_loop(is_running, advance, start)
+    return state.out._replace(cache=noting(state.out.cache, first_fault(state.faults)))
 
 
 def _checked_key(key: Any, num_prompts: int) -> Key[Array, "..."]:
@@ -153,5 +164,10 @@ def _row_keys(key: Key[Array, "..."], num_prompts: int, n: int) -> Key[Array, " 
     def fold(key: Array, count: int) -> Array:
         return jax.vmap(lambda i: jax.random.fold_in(key, i))(jnp.arange(count))
 
-    keys = key if key.ndim else fold(key, num_prompts)
+    def as_threefry(words: Array) -> Array:
+        """Under `vmap`, other kinds of key give numbers that depend on their neighbours."""
+        return functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl="threefry2x32"))
+
+    words = jax.random.key_data(key)
+    keys = jax.vmap(as_threefry)(words) if key.ndim else fold(as_threefry(words), num_prompts)
     return jax.vmap(lambda key: fold(key, n))(keys).reshape(-1)

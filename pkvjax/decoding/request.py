@@ -6,32 +6,23 @@ first of them, and the others are forked from it. Any further rows of the cache 
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._checks import check_instance, int_array, is_concrete, positive_int
 from pkvjax._sharding import varying_alike
-from pkvjax.cache import arguments, capacity
+from pkvjax.cache import capacity
 from pkvjax.cache.kv_cache import KVCache, failed
 from pkvjax.cache.table import pages_for
-from pkvjax.decoding.sampling import as_pytree
-from pkvjax.pages.batch import Batch, ragged_indices
+from pkvjax.decoding.model import CacheNeeds, FlatModel, pack_active
+from pkvjax.pages.batch import ragged_indices
 
 MAX_BATCH_TOKENS = 2048
 _PAGE_SIZE = 16
-
-
-class _Spec(NamedTuple):
-    num_layers: int
-    num_kv_heads: int
-    head_dim: int
-    dtype: np.dtype
-    mesh: Mesh | None
 
 
 @functools.partial(
@@ -43,16 +34,17 @@ class _Spec(NamedTuple):
 class Request:
     """The checked arguments of one call. `spec` is set only if the call brought no cache."""
 
-    model: Any
+    model: FlatModel
     prompts: Int[Array, "rows length"]
     prompt_lens: Int[Array, " rows"]
     eos_ids: Int[Array, " ids"]
-    spec: _Spec | None
+    spec: CacheNeeds | None
     copies: int
     max_new_tokens: int
     max_batch_tokens: int
 
     @classmethod
+    @jax.transfer_guard("allow")  # converting and checking the arguments are deliberate transfers
     def create(
         cls,
         model: Any,
@@ -65,12 +57,8 @@ class Request:
         max_new_tokens: int,
         max_batch_tokens: int,
     ) -> Self:
-        if not callable(model):
-            raise TypeError(
-                f"model must be callable with (tokens, cache, batch), got {type(model).__name__}."
-            )
         request = cls(
-            as_pytree(model),
+            FlatModel.of(model),
             *_checked_prompts(prompts, prompt_lens, getattr(model, "vocab_size", None)),
             _checked_eos_ids(eos_ids),
             _spec_of(model) if cache is None else None,
@@ -97,7 +85,7 @@ class Request:
         own = pages_for(_PAGE_SIZE - 1 + self.max_new_tokens, _PAGE_SIZE)
         return len(self.prompts) * (self.prompts.shape[1] // _PAGE_SIZE) + self.rows * own
 
-    def _new_cache(self, spec: _Spec) -> KVCache:
+    def _new_cache(self, spec: CacheNeeds) -> KVCache:
         return KVCache.create(
             spec,
             num_pages=self._num_pages,
@@ -133,7 +121,7 @@ class Request:
                 num_tokens=size,
                 max_q_len=self.prompts.shape[1],
             )
-            logits, cache = self._call(tokens, cache, batch)
+            logits, cache = self.model(tokens, cache, batch)
             return done + q_lens, logits[firsts], cache
 
         done = jnp.zeros_like(lengths)
@@ -161,28 +149,16 @@ class Request:
         """Feeds one token to each active row. The others cost no attention."""
         q_lens = jnp.pad(active.astype(jnp.int32), (0, cache.max_seqs - self.rows))
         cache, batch = cache.extend(q_lens, num_tokens=self.rows, max_q_len=1)
-        row, _, is_real = ragged_indices(q_lens[: self.rows], self.rows)
-        logits, cache = self._call(jnp.where(is_real, tokens[row], 0), cache, batch)
+        logits, cache = self.model(pack_active(tokens, active), cache, batch)
         return logits[: self.rows], cache
 
-    def _call(self, tokens: Array, cache: KVCache, batch: Batch) -> tuple[Array, KVCache]:
-        logits, cache = self.model(tokens, cache, batch)
-        if logits.ndim != 2 or len(logits) != cache.max_seqs:
-            raise ValueError(
-                f"The model must return logits of shape [{cache.max_seqs}, vocab], for the last "
-                f"token of each row of the cache, got {logits.shape}."
-            )
-        return logits.astype(jnp.float32), cache
 
-
-def _spec_of(model: Any) -> _Spec:
+def _spec_of(model: Any) -> CacheNeeds:
     if not hasattr(model, "spec"):
         raise TypeError(
             f"The model, a {type(model).__name__}, has no .spec to size a cache from. Pass cache=."
         )
-    num_layers, num_kv_heads, head_dim = arguments.geometry(model.spec)
-    dtype = jnp.dtype(getattr(model, "dtype", "float32"))
-    return _Spec(num_layers, num_kv_heads, head_dim, dtype, getattr(model, "mesh", None))
+    return CacheNeeds.of(model)
 
 
 def _check_cache(cache: Any, num_prompts: int, copies: int) -> None:

@@ -1,46 +1,44 @@
 """`LLM`: text in, text out."""
 
-import functools
+import contextlib
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from pkvjax._checks import check_instance, positive_int
-from pkvjax._sharding import least_of_all_processes, num_shards
+from pkvjax._checks import int_at_least, positive_int
 from pkvjax.cache.kv_cache import KVCache
+from pkvjax.decoding.model import CacheNeeds
 from pkvjax.decoding.sampling import Sampling
 from pkvjax.engine import encoding
-from pkvjax.engine import prompts as arguments
-from pkvjax.engine.buckets import Buckets, default_num_pages
-from pkvjax.engine.detokenizer import Detokenizer, detokenize
+from pkvjax.engine.call import Call
+from pkvjax.engine.core import uninterrupted
 from pkvjax.engine.loading import load
 from pkvjax.engine.progress import Progress, Stats, is_watched
-from pkvjax.engine.runner import Runner
-from pkvjax.engine.scheduler import Scheduler
+from pkvjax.engine.requests import Checker
 from pkvjax.engine.sequence import Chunk, Completion, Sequence
+from pkvjax.engine.sizing import make_engine
 from pkvjax.hub.files import Location
-from pkvjax.models.causal_lm import CausalLM
 
 _GREEDY = Sampling()
 
 
 class LLM:
-    """Generates for any number of prompts, with continuous batching over one `KVCache`.
+    """Generates for any number of prompts, with continuous batching over one pool of pages.
 
-    `name_or_folder` is a hub name, a folder or a loaded `CausalLM`. A loaded one takes token lists,
-    and text too if `tokenizer` names its checkpoint. By default the pool is sized from free memory
-    and `max_seq_len` is the model's context. A step feeds at most `max_batch_tokens` tokens of at
-    most `max_seqs` sequences. `progress=None` shows progress in a terminal or a notebook. With a
-    `mesh`, or a model that has one, the weights and the pool are divided over its devices.
+    `name_or_folder` is a hub name, a folder, a loaded `CausalLM`, or a model of your own that
+    `pkvjax.generate` can run and that has `spec` and `vocab_size`. A loaded model takes token
+    lists, and text too if `tokenizer` names a checkpoint. By default the pool is sized from free
+    memory and `max_seq_len` is the model's `max_context`. A step feeds at most `max_batch_tokens`
+    tokens of at most `max_seqs` sequences. `progress=None` shows progress in a terminal or a
+    notebook. With a `mesh`, or a model that has one, the weights and the pool are divided over it.
     """
 
     def __init__(
         self,
-        name_or_folder: Location | CausalLM,
+        name_or_folder: Any,
         *,
         dtype: DTypeLike | None = None,
         num_pages: int | None = None,
@@ -60,7 +58,7 @@ class LLM:
         max_seq_len = _optional_size("max_seq_len", max_seq_len)
         max_batch_tokens = _optional_size("max_batch_tokens", max_batch_tokens)
         max_seqs = _optional_size("max_seqs", max_seqs)
-        model, self._tokenizer, self._eos_ids = load(
+        model, self._tokenizer, eos_ids = load(
             name_or_folder,
             tokenizer=tokenizer,
             revision=revision,
@@ -68,64 +66,64 @@ class LLM:
             mesh=mesh,
             max_seq_len=max_seq_len,
         )
-        self._model: CausalLM = model
-        self._max_seq_len = max_seq_len or model.max_context
-        self._prefix_caching, self._progress = bool(prefix_caching), progress
-
-        device = min(jax.tree.leaves(model)[0].sharding.addressable_devices, key=lambda d: d.id)
-        self._buckets = Buckets.create(device, max_seqs, max_batch_tokens)
-        cache_dtype = model.dtype if cache_dtype is None else cache_dtype
-        if num_pages is None:
-            token_bytes = model.spec.bytes_per_token(cache_dtype) // num_shards(model.mesh)
-            num_pages = default_num_pages(
-                device,
-                page_bytes=page_size * token_bytes,
-                page_size=page_size,
-                max_seqs=self._buckets.max_seqs,
-                max_seq_len=self._max_seq_len,
+        max_seq_len = max_seq_len or getattr(model, "max_context", None)
+        if max_seq_len is None:
+            raise ValueError(
+                f"The model, a {type(model).__name__}, has no max_context. Pass max_seq_len, the "
+                "most tokens that a prompt and its output may have together."
             )
-            num_pages = least_of_all_processes(num_pages, model.mesh)
-        new_cache = functools.partial(
-            KVCache.create,
-            model.spec,
+        needs = CacheNeeds.of(model, dtype, mesh)
+        self._engine = make_engine(
+            model,
+            needs,
             num_pages=num_pages,
-            max_seqs=self._buckets.max_seqs,
-            max_seq_len=min(self._max_seq_len, num_pages * page_size),
             page_size=page_size,
-            dtype=cache_dtype,
-            mesh=model.mesh,
+            max_seq_len=max_seq_len,
+            max_seqs=max_seqs,
+            max_batch_tokens=max_batch_tokens,
+            cache_dtype=needs.dtype if cache_dtype is None else cache_dtype,
+            prefix_caching=bool(prefix_caching),
         )
-        self._runner = Runner(model, jax.default_device(device)(new_cache))
-        self._stats = Stats()
+        self._checker = Checker(
+            self._tokenizer, eos_ids, model.vocab_size, max_seq_len, self._engine.sizes
+        )
+        self._shows_progress, self._progress = progress, Progress(notices=False)
         self._lock = threading.RLock()
-        self._call: object | None = None
+        self._call: Call | None = None
+        # The samples from `submit` that `step` has yet to return, and those of them with news.
+        self._pending: set[int] = set()
+        self._inbox: dict[int, Sequence] = {}
 
     @property
-    def model(self) -> CausalLM:
+    def model(self) -> Any:
         """The model. Assign new weights of the same shapes, or update them in place.
 
-        Either way nothing is compiled again, and prefixes from the old weights are dropped.
+        Either way nothing is compiled again. Prefixes from the old weights are dropped, submitted
+        samples are computed again and go on, and a stream ends.
         """
-        return self._model
+        return self._engine.weights.model
 
     @model.setter
-    def model(self, model: CausalLM) -> None:
-        check_instance("model", model, CausalLM, "Put weights into one with flax.nnx.update.")
+    def model(self, model: Any) -> None:
         with self._lock:
-            self._runner.leaves_of(model)
+            self._engine.set_model(model)
             self._end_call()
-            self._runner.clear_prefixes()
-            self._model = model
 
     @property
     def cache(self) -> KVCache:
         """The cache as it is now, to look at. The next step donates it."""
-        return self._runner.cache
+        with self._lock:
+            return self._engine.cache
 
     @property
     def stats(self) -> Stats:
-        """The tokens, steps, preemptions and seconds of the latest call."""
-        return self._stats
+        """The work of the latest call, or for `submit`, the work since the engine was last idle."""
+        return self._progress.stats
+
+    @property
+    def num_pending(self) -> int:
+        """The samples that `submit` has taken and `step` has not yet returned."""
+        return len(self._pending)
 
     def encode(
         self, prompt: Any, *, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -135,166 +133,212 @@ class LLM:
             "prompt",
             prompt,
             self._tokenizer,
-            vocab_size=self._model.vocab_size,
+            vocab_size=self._checker.vocab_size,
             chat_template_kwargs=chat_template_kwargs,
         ).tolist()
 
     def decode(self, tokens: Any) -> str:
         """The text of one list of token ids, without special tokens."""
-        return encoding.decode(tokens, self._tokenizer, vocab_size=self._model.vocab_size)
+        return encoding.decode(tokens, self._tokenizer, vocab_size=self._checker.vocab_size)
 
     def generate(
         self,
         prompts: Any,
         *,
         max_new_tokens: int | Iterable[int],
-        sampling: Sampling = _GREEDY,
+        sampling: Sampling | Iterable[Sampling] = _GREEDY,
         n: int = 1,
         eos_ids: Iterable[int] | None = None,
-        seed: int = 0,
+        seed: int | Iterable[int] = 0,
         stop: str | Iterable[str] = (),
+        top_logprobs: int = 0,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Continues each prompt `n` times. Sample `j` of prompt `i` is result `i * n + j`.
 
         A prompt is a string, a list of token ids, or a list of chat messages, to which the chat
-        template is applied with `chat_template_kwargs`. A sample ends after `max_new_tokens` (one
-        number, or one for each prompt), a token in `eos_ids` (by default the checkpoint's) or a
-        string in `stop`. It depends on `seed` and its prompt, and not on the other prompts.
+        template is applied with `chat_template_kwargs`. A sample ends after `max_new_tokens`, a
+        token in `eos_ids` (by default the checkpoint's) or a string in `stop`. `max_new_tokens`,
+        `sampling` and `seed` are each one value, or a list with one for each prompt.
+
+        A sample's random numbers depend only on its seed and its prompt. Its logits are rounded
+        differently beside other prompts, which in bfloat16 often changes a token.
+
+        If a sample's logits are NaN or ban every token, the others finish, and then this raises a
+        `FloatingPointError`. Its `results` are theirs, with None for each sample that failed.
         """
-        sequences, ends = self._prepare(
-            prompts, max_new_tokens, sampling, n, eos_ids, seed, stop, chat_template_kwargs
-        )
         with self._lock:
-            for _ in self._run(sequences, sampling, ends, streaming=False):
-                pass
-        return [self._completion(sequence, ends) for sequence in sequences]
+            sequences = self._checker.sequences(
+                prompts,
+                max_new_tokens,
+                sampling,
+                n,
+                eos_ids,
+                seed,
+                stop,
+                top_logprobs,
+                chat_template_kwargs,
+            )
+            results: list[Any] = [None] * len(sequences)
+            try:
+                with contextlib.closing(self._run(sequences, streams=False)) as finished:
+                    for index, result in finished:
+                        results[index] = result
+            except FloatingPointError as error:
+                error.results = results  # type: ignore[attr-defined]
+                raise
+        return results
 
     def stream(
         self,
         prompts: Any,
         *,
         max_new_tokens: int | Iterable[int],
-        sampling: Sampling = _GREEDY,
+        sampling: Sampling | Iterable[Sampling] = _GREEDY,
         n: int = 1,
         eos_ids: Iterable[int] | None = None,
-        seed: int = 0,
+        seed: int | Iterable[int] = 0,
         stop: str | Iterable[str] = (),
+        top_logprobs: int = 0,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, but yields a chunk for every token as it comes.
 
-        Leaving the loop early frees the pages. Another call, or new weights, ends the stream.
+        Leaving the loop early frees the pages. Another call of `generate` or `stream`, or new
+        weights, ends the stream.
         """
-        sequences, ends = self._prepare(
-            prompts, max_new_tokens, sampling, n, eos_ids, seed, stop, chat_template_kwargs
-        )
-        if self._tokenizer is not None:
-            for sequence in sequences:
-                sequence.text = sequence.text or Detokenizer(self._tokenizer, sequence.prompt)
-        return self._run(sequences, sampling, ends, streaming=True)
+        with self._lock:
+            sequences = self._checker.sequences(
+                prompts,
+                max_new_tokens,
+                sampling,
+                n,
+                eos_ids,
+                seed,
+                stop,
+                top_logprobs,
+                chat_template_kwargs,
+                streams=True,
+            )
+        return self._run(sequences, streams=True)
 
-    def _prepare(
+    def submit(
         self,
         prompts: Any,
-        max_new_tokens: Any,
-        sampling: Sampling,
-        n: int,
-        eos_ids: Any,
-        seed: int,
-        stop: Any,
-        chat_template_kwargs: Any,
-    ) -> tuple[list[Sequence], frozenset[int]]:
-        """Checks the whole call before any of it runs. Returns its sequences and end tokens."""
-        check_instance("sampling", sampling, Sampling, "Pass Sampling(temperature=...).")
-        tokenizer, vocab_size, longest = self._tokenizer, self._model.vocab_size, self._max_seq_len
-        ends = self._eos_ids if eos_ids is None else arguments.end_tokens(eos_ids, vocab_size)
-        stop = arguments.stop_strings(stop, tokenizer)
-        prompts, n = arguments.as_list(prompts), positive_int("n", n)
-        arguments.check_count(len(prompts), n)
-        limits = arguments.token_limits(max_new_tokens, len(prompts))
-        encoded = []
-        for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
-            name = f"prompts[{index}]"
-            ids = encoding.encode(
-                name,
-                prompt,
-                tokenizer,
-                vocab_size=vocab_size,
-                max_seq_len=longest,
-                chat_template_kwargs=chat_template_kwargs,
+        *,
+        max_new_tokens: int | Iterable[int],
+        sampling: Sampling | Iterable[Sampling] = _GREEDY,
+        n: int = 1,
+        eos_ids: Iterable[int] | None = None,
+        seed: int | Iterable[int] = 0,
+        stop: str | Iterable[str] = (),
+        top_logprobs: int = 0,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Queues what `generate` would run, and returns an id for each of its results, in order."""
+        with self._lock:
+            sequences = self._checker.sequences(
+                prompts,
+                max_new_tokens,
+                sampling,
+                n,
+                eos_ids,
+                seed,
+                stop,
+                top_logprobs,
+                chat_template_kwargs,
             )
-            arguments.check_length(name, len(ids), limit, longest)
-            arguments.check_pages(name, len(ids), limit, self.cache)
-            encoded.append(ids)
-        sequences = arguments.make_sequences(encoded, limits, n, seed)
-        if stop and tokenizer is not None:
-            for sequence in sequences:
-                sequence.text = Detokenizer(tokenizer, sequence.prompt, stop)
-        return sequences, ends
+            if not (self._pending or self._engine.live):
+                self._progress = Progress(notices=self._is_watched())
+            ids = [sequence.id for sequence in sequences]
+            with uninterrupted():
+                self._engine.add(sequences, self._inbox)
+                self._pending.update(ids)
+        return ids
 
-    def _run(
-        self, sequences: list[Sequence], sampling: Sampling, ends: frozenset[int], streaming: bool
-    ) -> Generator[Chunk, None, None]:
-        show = is_watched() if self._progress is None else self._progress
+    def step(self) -> list[tuple[int, Completion]]:
+        """Does a bounded amount of work, and returns the id and result of each finished sample.
+
+        A sample whose logits are NaN or ban every token raises a `FloatingPointError` that has its
+        `id`. The others lose nothing, and the next call goes on with them.
+        """
+        with self._lock:
+            if self._pending:
+                self._engine.step(self._progress)
+            done = [sequence for sequence in self._inbox.values() if sequence.is_done]
+            if failed := next((sequence for sequence in done if sequence.fault), None):
+                self.cancel(failed.id)
+                raise failed.error()
+            results = [(sequence.id, sequence.completion(self._tokenizer)) for sequence in done]
+            self._pending.difference_update(sequence.id for sequence in done)
+            self._inbox.clear()
+        return results
+
+    def cancel(self, ids: int | Iterable[int]) -> None:
+        """Drops submitted samples and frees their pages. Ids no longer pending are ignored."""
+        ids = [
+            int_at_least("ids", each, 0) for each in (ids if isinstance(ids, Iterable) else [ids])
+        ]
+        with self._lock:
+            if ids and max(ids) >= self._checker.num_made:
+                raise ValueError(f"ids holds {max(ids)}, which is no id that submit has returned.")
+            ids = [each for each in ids if each in self._pending]
+            with uninterrupted():
+                self._engine.remove(ids)
+                self._pending.difference_update(ids)
+                for each in ids:
+                    self._inbox.pop(each, None)
+
+    def release_memory(self) -> None:
+        """Frees the pool, for a trainer in this process. Whatever next needs it makes it again.
+
+        Cached prefixes are lost. Pending samples are computed again and go on.
+        """
+        with self._lock:
+            self._engine.release_memory()
+
+    def _run(self, sequences: list[Sequence], *, streams: bool) -> Generator[Any, None, None]:
+        """Steps until `sequences` are done. Yields chunks, or else each index and its result."""
+        engine, show = self._engine, self._is_watched()
         # A bar would be drawn over the text that a stream's reader prints.
-        progress = Progress(sequences, notices=show, bar=show and not streaming)
+        progress = Progress(notices=show, watched=sequences if show and not streams else None)
+        call = Call(sequences, progress)
         try:
             with self._lock:
-                self._call, self._stats = progress, progress.stats
-                self._runner.begin(self._model, sampling, progress)
-                steps = Scheduler(
-                    sequences,
-                    self._runner,
-                    self._buckets,
-                    progress.stats,
-                    prefix_caching=self._prefix_caching,
-                ).run()
-            while (drawn := self._next_step(progress, steps)) is not None:
-                texts = [
-                    sequence.append(token, logprob, ends) for sequence, token, logprob in drawn
-                ]
-                progress.advance([sequence for sequence, _, _ in drawn])
-                if streaming:
-                    for (sequence, token, logprob), text in zip(drawn, texts, strict=True):
-                        yield Chunk(sequence.index, text, token, logprob, sequence.finish_reason)
+                self._end_call()
+                self._call, self._progress = call, progress
+                engine.add(sequences, call.inbox)
+                weights = engine.refresh_weights()
+            while call.num_left:
+                with self._lock:
+                    if streams and engine.refresh_weights() != weights and self._call is call:
+                        self._end_call()
+                    if self._call is not call:
+                        raise RuntimeError(
+                            "This stream was ended by a later call or by new weights. An LLM runs "
+                            "one call at a time: read a stream to its end first, or use submit."
+                        )
+                    engine.step(progress)
+                    news = call.chunks() if streams else call.results(self._tokenizer)
+                yield from news
         finally:
             progress.close()
-            if self._call is progress:
-                self._end_call()
-
-    def _next_step(self, call: object, steps: Iterator[list[Any]]) -> list[Any] | None:
-        with self._lock:
-            if self._call is not call:
-                raise RuntimeError(
-                    "This stream was ended by a later call or by new weights. An LLM runs one "
-                    "call at a time: read a stream to its end first."
-                )
-            return next(steps, None)
+            with self._lock:
+                if self._call is call:
+                    self._end_call()
+        if call.error is not None:
+            raise call.error
 
     def _end_call(self) -> None:
-        with self._lock:
-            self._runner.end()
-            self._call = None
+        self._engine.remove(self._call.ids if self._call else ())
+        self._call = None
 
-    def _completion(self, sequence: Sequence, ends: frozenset[int]) -> Completion:
-        text = None
-        if sequence.text is not None:
-            text = sequence.text.text
-        elif self._tokenizer is not None:
-            ended = sequence.tokens[-1] in ends
-            text = detokenize(self._tokenizer, sequence.prompt, sequence.tokens, ended=ended)
-        return Completion(
-            text,
-            sequence.tokens,
-            sequence.logprobs,
-            sequence.finish_reason or "length",
-            sequence.num_cached_tokens,
-            sequence.prompt.tolist(),
-        )
+    def _is_watched(self) -> bool:
+        return is_watched() if self._shows_progress is None else self._shows_progress
 
     def __repr__(self) -> str:
-        return f"LLM({self._model!r}, {self.cache!r})"
+        sizes = self._engine.sizes
+        return f"LLM({self.model!r}, {sizes.num_pages} pages of {sizes.page_size} tokens)"
 
 
 def _optional_size(name: str, value: int | None) -> int | None:

@@ -30,30 +30,32 @@ def is_watched() -> bool:
 
 
 class Progress:
-    """Counts a call's work. `notices` says when it is compiling, and `bar` shows its tokens."""
+    """Counts a call's work. `notices` says when it is compiling, and a bar shows `watched`."""
 
-    def __init__(self, sequences: list[Sequence], *, notices: bool, bar: bool) -> None:
+    def __init__(self, *, notices: bool, watched: list[Sequence] | None = None) -> None:
         self.stats = Stats()
         self._notices = notices
         self._start = time.perf_counter()
-        self._num_done, self._num_sequences = 0, len(sequences)
-        total = sum(sequence.max_new_tokens for sequence in sequences)
-        self._bar: Any = tqdm(desc=self._title(), total=total, unit=" tokens") if bar else None
+        self._num_done, self._num_sequences = 0, len(watched or ())
+        self._bar: Any = None
+        if watched is not None:
+            total = sum(sequence.request.max_new_tokens for sequence in watched)
+            self._bar = tqdm(desc=self._title(), total=total, unit=" tokens")
 
     def _title(self) -> str:
         return f"{self._num_done}/{self._num_sequences} done"
 
-    def advance(self, sequences: list[Sequence]) -> None:
-        """Notes that each of `sequences` has one more token."""
-        self.stats.generated_tokens += len(sequences)
+    def tick(self) -> None:
         self.stats.seconds = time.perf_counter() - self._start - self.stats.compile_seconds
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """Shows that a sequence has `count` more tokens."""
         if self._bar is not None:
-            for sequence in sequences:
-                if sequence.finish_reason:
-                    self._num_done += 1
-                    self._bar.total -= sequence.max_new_tokens - len(sequence.tokens)
-            self._bar.set_description(self._title(), refresh=False)
-            self._bar.update(len(sequences))
+            if sequence.is_done:
+                self._num_done += 1
+                self._bar.total -= sequence.request.max_new_tokens - len(sequence.tokens)
+                self._bar.set_description(self._title(), refresh=False)
+            self._bar.update(count)
 
     @contextlib.contextmanager
     def compiling(self, what: str | None) -> Iterator[None]:

@@ -1,186 +1,198 @@
-"""Continuous batching: which sequences hold rows, and which tokens go into each step.
+"""Continuous batching: which sequences hold rows and pages, and which tokens go into each step.
 
 Sequences start in the order given. When pages run out the newest gives up its row and is computed
-again later, so the oldest always advances. The scheduler counts pages and never names one.
+again later, so the oldest always advances. Nothing here waits for the device or reads a clock, so
+every process of a mesh plans the same steps.
 """
 
-from collections import deque
-from collections.abc import Iterator
+import itertools
+from collections import OrderedDict
+from typing import NamedTuple
 
-from pkvjax.cache.table import pages_for
-from pkvjax.engine import steps
-from pkvjax.engine.buckets import Buckets
-from pkvjax.engine.progress import Stats
-from pkvjax.engine.runner import Runner
+from pkvjax.cache.failure import Reason
+from pkvjax.cache.host_table import HostTable, TableSizes, chained_keys
+from pkvjax.engine.buckets import Buckets, Shape
+from pkvjax.engine.cost import Cost
+from pkvjax.engine.options import needs_history
 from pkvjax.engine.sequence import Sequence
-from pkvjax.engine.steps import Feed, Step
+
+
+class Feed(NamedTuple):
+    """A sequence's part in a step: `num_tokens` from `start`, and whether it draws after them."""
+
+    sequence: Sequence
+    start: int
+    num_tokens: int
+    draws: bool
+
+
+class Step(NamedTuple):
+    """One dispatch. If it `loops`, a feed's tokens go one at a time, with a draw after each."""
+
+    shape: Shape
+    feeds: list[Feed]
+    loops: bool
 
 
 class Scheduler:
-    """Runs the sequences of one call, each of which must fit in the empty cache."""
+    """Plans steps for sequences that each fit in the empty pool."""
 
     def __init__(
-        self,
-        sequences: list[Sequence],
-        runner: Runner,
-        buckets: Buckets,
-        stats: Stats,
-        *,
-        prefix_caching: bool,
+        self, sizes: TableSizes, buckets: Buckets, cost: Cost, *, prefix_caching: bool
     ) -> None:
-        self._runner, self._buckets, self._stats = runner, buckets, stats
-        self._prefix_caching = prefix_caching
-        self._page_size = runner.cache.page_size
-        self._num_sequences = len(sequences)
-        self._waiting = deque(sequences)
-        self._running: list[Sequence] = []  # oldest first
-        self._free_rows = list(reversed(range(buckets.max_seqs)))
+        self.table = HostTable(sizes, keep_prefixes=prefix_caching)
+        self._buckets, self._cost, self._prefix_caching = buckets, cost, prefix_caching
+        self._page_size = sizes.page_size
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: dict[Sequence, None] = {}  # oldest first
+        self._free_rows = list(reversed(range(sizes.max_seqs)))
+        self._most_at_once = 0  # since there were last none
 
-    def run(self) -> Iterator[list[tuple[Sequence, int, float]]]:
-        """Yields each step's new tokens and log-probabilities, for the caller to append.
+    def add(self, sequence: Sequence, *, first: bool = False) -> None:
+        if not (first or self._waiting or self._running):
+            self._most_at_once = 0
+        sequence.row, sequence.num_fed, sequence.num_drawn = -1, 0, len(sequence.tokens)
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=not first)
+        self._most_at_once = max(self._most_at_once, len(self._waiting) + len(self._running))
 
-        A step is dispatched before the tokens of the one before are read, so the device never waits
-        for the host. The price is one spare token for a sequence that turns out to have stopped.
-        """
-        previous = None
-        while self._waiting or self._running:
-            step = self._plan()
-            drawn = previous and (previous[0].feeds, self._runner.draw(*previous))
-            previous = step and (step, *self._runner.forward(step))
-            if drawn:
-                feeds, result = drawn
-                yield [
-                    (feed.sequence, token, logprob)
-                    for feed, token, logprob in zip(feeds, *steps.unpack(result), strict=False)
-                    if feed.draws and not feed.sequence.finish_reason
-                ]
-        self._runner.cache.check()
-
-    def _plan(self) -> Step | None:
-        self._retire([sequence for sequence in self._running if sequence.finish_reason])
-        while self._admit():
-            pass
-        self._share_prompts()
-        while (step := self._fill()) and not self._runner.has_pages(
-            self._runner.pages_for(step.feeds)
-        ):
-            self._preempt(self._running[-1])
-        if step:
-            self._stats.steps += 1
-            for sequence, _, count, draws in step.feeds:
-                sequence.num_fed += count
-                sequence.num_drawn += draws
-                self._stats.computed_tokens += count
-        return step
-
-    def _fill(self) -> Step | None:
-        """A token for every decoding row, and as much of the prompts as there is room for."""
-        decodes, prefills = [], []
-        for sequence in self._running:
-            if sequence.leader is None and sequence.num_drawn < sequence.max_new_tokens:
-                if sequence.num_unfed == 1:
-                    decodes.append(Feed(sequence, sequence.num_fed, 1, True))
-                else:
-                    prefills.append(sequence)
-        if not prefills:
-            shape = self._buckets.decode(len(decodes), self._num_sequences)
-            return Step(shape, decodes) if decodes else None
-        pending = len(decodes) + sum(sequence.num_unfed for sequence in prefills)
-        step = Step(self._buckets.prefill(pending, len(decodes)), decodes)
-        room = step.shape.tokens - len(decodes)
-        for sequence in prefills:
-            if count := min(sequence.num_unfed, room):
-                draws = count == sequence.num_unfed
-                step.feeds.append(Feed(sequence, sequence.num_fed, count, draws))
-                room -= count
-        return step
-
-    def _admit(self) -> bool:
-        """Starts what the next step has rows, tokens and pages for. True if more may now fit."""
-        if not (self._waiting and self._free_rows):
-            return False
-        leaders = {id(s.prompt): s for s in self._running if s.leader is None}
-        tokens = sum(s.num_unfed for s in self._running if s.leader is None)
-        # A spare page for each row keeps a newcomer from being preempted at once.
-        pages = sum(self._pages_to_come(sequence) + 1 for sequence in self._running)
-        started = []
-        while self._waiting and self._free_rows and tokens < self._buckets.max_tokens:
-            sequence = self._waiting[0]
-            if sequence.finish_reason:  # its last token arrived after it was preempted
-                self._waiting.popleft()
-                continue
-            sequence.leader = leaders.get(id(sequence.prompt)) if self._shared(sequence) else None
-            pages += self._pages_to_come(sequence)
-            if self._running and not self._runner.has_pages(pages):
-                break
-            pages += 1
-            sequence.row = self._free_rows.pop()
-            self._running.append(self._waiting.popleft())
-            if sequence.leader is None:
-                leaders[id(sequence.prompt)] = sequence
-                tokens += sequence.num_unfed
-                started.append(sequence)
-        if not (started and self._prefix_caching):
-            return False
-        found = self._runner.attach(started)
-        for sequence, length in zip(started, found, strict=True):
-            self._start_from(sequence, length)
-        return any(found)
-
-    def _shared(self, sequence: Sequence) -> int:
-        """The tokens that samples of a prompt share: whole pages, and never its last token."""
-        return (len(sequence.prompt) - 1) // self._page_size * self._page_size
-
-    def _pages_to_come(self, sequence: Sequence) -> int:
-        """The pages that a sequence will take before it draws its next token."""
-        held = self._shared(sequence) if sequence.leader else sequence.num_fed
-        length = sequence.num_fed + sequence.num_unfed
-        return pages_for(length, self._page_size) - pages_for(held, self._page_size)
-
-    def _share_prompts(self) -> None:
-        forks = []
-        for sequence in self._running:
-            if sequence.leader and sequence.leader.num_fed >= (length := self._shared(sequence)):
-                forks.append((sequence.row, sequence.leader.row, length))
-                self._start_from(sequence, length)
-        if forks:
-            self._runner.share(forks)
-
-    def _start_from(self, sequence: Sequence, length: int) -> None:
-        sequence.leader, sequence.num_fed, sequence.num_published = None, length, length
-        if sequence.num_drawn == 0:
-            sequence.num_cached_tokens = length
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._retire([sequence])
-        self._waiting.appendleft(sequence)
-        self._stats.preemptions += 1
-
-    def _retire(self, leaving: list[Sequence]) -> None:
-        """Takes back the rows of `leaving`, after publishing all that others could use."""
-        if self._prefix_caching:
-            self._publish(leaving)
-        if not leaving:
+    def remove(self, sequence: Sequence) -> None:
+        """Forgets a sequence. Its full pages stay cached, for the next turn of a chat."""
+        if sequence.row < 0:
+            del self._waiting[sequence]
             return
-        self._runner.release(leaving)
-        for sequence in leaving:
-            self._free_rows.append(sequence.row)
-            sequence.row, sequence.num_fed, sequence.leader = -1, 0, None
-        self._running = [sequence for sequence in self._running if sequence.row >= 0]
+        if sequence.fault == Reason.MODEL_LOGITS:
+            self.table.unpublish(sequence.row)
+        elif self._prefix_caching:
+            first = len(sequence.request.prompt) // self._page_size
+            # The last token may have been fed too, but only as a guess that the sample goes on.
+            written = min(sequence.num_fed, sequence.num_known - 1)
+            self.table.publish(sequence.row, first, self._keys(sequence, written)[first:])
+        self.table.release(sequence.row)
+        self._free_rows.append(sequence.row)
+        del self._running[sequence]
+        sequence.row = -1
 
-    def _publish(self, leaving: list[Sequence]) -> None:
-        """Publishes rows that are leaving, and new prompts if another sequence may start.
+    def preempt(self) -> int:
+        """Sends the newest back to wait until the rest have pages, and returns how many went.
 
-        Hashing is slow beside a decode step, so it is put off until then.
+        Every token that has been drawn must have reached its sequence.
         """
-        ends = {sequence: sequence.num_known for sequence in leaving}
-        if self._waiting and (leaving or self._free_rows):
-            ends = {sequence: len(sequence.prompt) for sequence in self._running} | ends
-        fresh = []
-        for sequence, end in ends.items():
-            length = min(end, sequence.num_fed) // self._page_size * self._page_size
-            if length > sequence.num_published:
-                sequence.num_published = length
-                fresh.append(sequence)
-        if fresh:
-            self._runner.publish(fresh)
+        count = 0
+        while self._pages_for(self._decoding(), 1) > self.table.num_free:
+            self.remove(sequence := next(reversed(self._running)))
+            self.add(sequence, first=True)
+            count += 1
+        return count
+
+    def plan(self) -> Step | None:
+        """The next step, or None if there is no work or too few pages for it."""
+        decoding = self._decoding()
+        if self._pages_for(decoding, 1) > self.table.num_free:
+            return None
+        prefilling = [sequence for sequence in self._running if sequence.num_unfed > 1]
+        feeds = [self._feed(sequence, 1) for sequence in decoding]
+        room = self._budget(len(feeds), prefilling) - len(feeds)
+        unfinished = iter(prefilling)
+        while room > 0 and (sequence := next(unfinished, None) or self._admit()):
+            feeds.append(self._feed(sequence, min(sequence.num_unfed, room)))
+            room -= feeds[-1].num_tokens
+        if not feeds:
+            return None
+        num_tokens = sum(feed.num_tokens for feed in feeds)
+        if num_tokens > len(feeds):
+            return Step(self._buckets.prefill(num_tokens), feeds, loops=False)
+        shape = self._buckets.decode(len(feeds), self._most_at_once)
+        if not self._cost.loop_pays or any(needs_history(f.sequence.request) for f in feeds):
+            return Step(shape, feeds, loops=False)
+        return Step(shape, self._lengthened(feeds, shape), loops=True)
+
+    def _decoding(self) -> list[Sequence]:
+        return [
+            sequence
+            for sequence in self._running
+            if sequence.num_unfed == 1 and sequence.num_to_draw
+        ]
+
+    def _pages_for(self, sequences: list[Sequence], steps: int) -> int:
+        """The free pages that further decode steps would take."""
+        return sum(
+            self.table.pages_to_grow(s.row, s.num_fed + min(steps, s.num_to_draw))
+            for s in sequences
+        )
+
+    def _budget(self, num_decoding: int, prefilling: list[Sequence]) -> int:
+        """The tokens that the step may hold. Prefix hits are not yet known, so it may get fewer."""
+        wanted = num_decoding
+        for sequence in (*prefilling, *itertools.islice(self._waiting, len(self._free_rows))):
+            wanted += sequence.num_unfed
+        return self._buckets.budget(wanted, num_decoding)
+
+    def _admit(self) -> Sequence | None:
+        """Starts the first waiting sequence from its cached prefix, if it has a row and pages."""
+        if not (self._waiting and self._free_rows):
+            return None
+        sequence = next(iter(self._waiting))
+        # The last token is always computed, since the next one comes from its logits.
+        keys = self._keys(sequence, sequence.num_known - 1)
+        found = self.table.find(keys) if sequence.may_reuse else []
+        # A spare page for each running row keeps a newcomer from being preempted at once.
+        pages = self.table.pages_to_start(found, sequence.num_known) + len(self._running)
+        if pages > self.table.num_free:
+            return None
+        del self._waiting[sequence]
+        self._running[sequence] = None
+        sequence.row, sequence.num_fed = self._free_rows.pop(), len(found) * self._page_size
+        self.table.attach(sequence.row, found)
+        self.table.grow(sequence.row, sequence.num_known)
+        sequence.has_reused = bool(found)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_fed
+        return sequence
+
+    def _feed(self, sequence: Sequence, count: int) -> Feed:
+        """Puts tokens into the step, and publishes the pages of the prompt that they fill.
+
+        A layer writes for all rows before it attends, so even a row of the same step can use them.
+        """
+        feed = Feed(sequence, sequence.num_fed, count, draws=count == sequence.num_unfed)
+        sequence.num_fed += count
+        sequence.num_drawn += feed.draws
+        self.table.grow(sequence.row, sequence.num_fed)
+        if feed.start < len(sequence.request.prompt):
+            first = feed.start // self._page_size
+            keys = self._keys(sequence, min(sequence.num_fed, len(sequence.request.prompt)))
+            self.table.publish(sequence.row, first, keys[first:])
+        return feed
+
+    def _lengthened(self, feeds: list[Feed], shape: Shape) -> list[Feed]:
+        """The feeds of one decode step, with as many more steps as time and pages allow."""
+        sequences = [feed.sequence for feed in feeds]
+        # A sample's first token should not wait for later ones.
+        if not all(feed.draws and feed.sequence.num_drawn > 1 for feed in feeds):
+            return feeds
+        more = self._cost.loop_steps(shape.rows, sum(s.num_fed for s in sequences)) - 1
+        if self._waiting:  # for a row or for pages, which the first to finish will free
+            more = min(more, *(sequence.num_to_draw for sequence in sequences))
+        while more and self._pages_for(sequences, more) > self.table.num_free:
+            more //= 2
+        longer = []
+        for sequence, start, _, _ in feeds:
+            count = min(more, sequence.num_to_draw)
+            sequence.num_fed += count
+            sequence.num_drawn += count
+            self.table.grow(sequence.row, sequence.num_fed)
+            longer.append(Feed(sequence, start, 1 + count, draws=True))
+        return longer
+
+    def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
+        """The keys of the full pages among a sequence's first `length` tokens."""
+        request, size = sequence.request, self._page_size
+        if request.page_keys is None:
+            # Without prefix caching, only the samples of one prompt find each other's pages.
+            salt = b"" if self._prefix_caching else b"%16d" % sequence.id
+            request.page_keys = [salt, *chained_keys(request.prompt, size, salt)]
+        keys = request.page_keys[: 1 + length // size]
+        if (done := (len(keys) - 1) * size) + size <= length:
+            keys += chained_keys(sequence.known(done, length), size, keys[-1])
+        return keys[1:]

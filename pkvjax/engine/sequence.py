@@ -1,24 +1,28 @@
 """One sample of one prompt, from the queue to its result."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from pkvjax.engine.detokenizer import Detokenizer
+from pkvjax.cache.failure import BAD_LOGITS, Reason
+from pkvjax.decoding.sampling import Sampling
+from pkvjax.engine.detokenizer import Detokenizer, detokenize
+from pkvjax.hub.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
-    """One result of `LLM.generate`.
+    """One result of `LLM.generate` or `LLM.step`.
 
     `text` is what the tokens add to the prompt, less special tokens and the end token. It ends
-    before a stop string, and without a tokenizer it is None.
-    `tokens` include the end token, or the one that completed a stop string, and `logprobs` are the
-    model's own. `num_cached_tokens` of the prompt were found in the cache and not computed.
+    before a stop string, and without a tokenizer it is None. `tokens` include the end token, or the
+    one that completed a stop string, and `logprobs` are the model's own. `num_cached_tokens` of the
+    prompt were found in the cache and not computed. If `top_logprobs` were asked for, they and
+    `top_tokens` list the likeliest tokens at each position.
     """
 
     text: str | None
@@ -27,6 +31,8 @@ class Completion:
     finish_reason: FinishReason
     num_cached_tokens: int
     prompt_tokens: list[int] = dataclasses.field(repr=False)
+    top_tokens: list[list[int]] | None = dataclasses.field(default=None, repr=False)
+    top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,58 +47,141 @@ class Chunk:
     token: int
     logprob: float
     finish_reason: FinishReason | None
+    top_tokens: list[int] | None = dataclasses.field(default=None, repr=False)
+    top_logprobs: list[float] | None = dataclasses.field(default=None, repr=False)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Request:
+    """A checked prompt and its options, which its samples share."""
+
+    name: str  # for errors
+    prompt: Int[np.ndarray, " length"]
+    max_new_tokens: int
+    sampling: Sampling
+    eos_ids: frozenset[int]
+    top_logprobs: int
+    # A salt and then the keys of the prompt's full pages, from when its first sample starts.
+    page_keys: list[bytes] | None = None
+
+
+class Drawn(NamedTuple):
+    """What one dispatch drew for a sequence. A `fault` stopped it after these tokens."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_tokens: Int[np.ndarray, "steps k"]
+    top_logprobs: Float[np.ndarray, "steps k"]
+    fault: int
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
-    """The host's record of a sample. Samples of one prompt hold the same `prompt` array."""
+    """The host's record of a sample."""
 
-    index: int
-    prompt: Int[np.ndarray, " length"]
-    max_new_tokens: int
-    key: tuple[int, int]
+    id: int
+    request: Request
+    settings: bytes  # its random key and options, as the device reads them
+    # Where its caller looks for the sequences that have news, by id.
+    inbox: "dict[int, Sequence]" = dataclasses.field(default_factory=dict)
+    detokenizer: Detokenizer | None = None
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
-    text: Detokenizer | None = None
+    top_tokens: list[list[int]] = dataclasses.field(default_factory=list)
+    top_logprobs: list[list[float]] = dataclasses.field(default_factory=list)
+    texts: list[str] = dataclasses.field(default_factory=list)  # if there is a detokenizer
     finish_reason: FinishReason | None = None
-    num_cached_tokens: int = 0
-    # The device runs a step ahead of the host, so this may be one more than len(tokens).
+    fault: int = 0
+    num_cached_tokens: int | None = None  # until it first starts
+    may_reuse: bool = True  # pages that it did not compute itself
+    has_reused: bool = False
+
+    # While it has a row of the cache. These count the steps dispatched, which the tokens lag.
+    row: int = -1
+    num_fed: int = 0
     num_drawn: int = 0
 
-    # While it has a row of the cache:
-    row: int = -1
-    num_fed: int = 0  # tokens in the row, once the steps already dispatched have run
-    num_published: int = 0
-    leader: "Sequence | None" = None  # a sample whose prompt pages it is waiting to share
+    @property
+    def is_done(self) -> bool:
+        return self.finish_reason is not None or self.fault != 0
 
     @property
     def num_unfed(self) -> int:
         """The tokens to feed before the next one can be drawn."""
-        return len(self.prompt) + self.num_drawn - self.num_fed
+        return len(self.request.prompt) + self.num_drawn - self.num_fed
+
+    @property
+    def num_to_draw(self) -> int:
+        return self.request.max_new_tokens - self.num_drawn
 
     @property
     def num_known(self) -> int:
-        return len(self.prompt) + len(self.tokens)
+        return len(self.request.prompt) + len(self.tokens)
 
-    def known(self, start: int, end: int) -> list[int]:
+    def known(self, start: int, end: int) -> Int[np.ndarray, " length"]:
         """Part of the prompt and the output, taken end to end."""
-        size = len(self.prompt)
-        output = self.tokens[max(start - size, 0) : max(end - size, 0)]
-        return self.prompt[start:end].tolist() + output
+        prompt = self.request.prompt
+        output = self.tokens[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+        return np.concatenate([prompt[start:end], np.array(output, np.int32)])
 
-    def append(self, token: int, logprob: float, eos_ids: frozenset[int]) -> str | None:
-        """Records a new token, and returns the text that it settles if text is being followed."""
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        if token in eos_ids:
-            self.finish_reason = "stop"
-        elif len(self.tokens) == self.max_new_tokens:
-            self.finish_reason = "length"
-        if self.text is None:
-            return None
-        text = self.text.push(
-            token, is_end=token in eos_ids, is_last=self.finish_reason is not None
+    def extend(self, drawn: Drawn) -> int:
+        """Records new tokens, up to the one that ends the sample, and returns how many."""
+        request, room = self.request, self.request.max_new_tokens - len(self.tokens)
+        count = 0
+        for count, token in enumerate(drawn.tokens, start=1):
+            is_end = token in request.eos_ids
+            if is_end or count == room:
+                self.finish_reason = "stop" if is_end else "length"
+            if self.detokenizer is not None:
+                self.texts.append(self.detokenizer.push(token, is_end=is_end, is_last=self.is_done))
+                if self.detokenizer.stopped:
+                    self.finish_reason = "stop"
+            if self.finish_reason:
+                break
+        else:
+            self.fault = drawn.fault
+        self.tokens += drawn.tokens[:count]
+        self.logprobs += drawn.logprobs[:count]
+        if k := request.top_logprobs:
+            self.top_tokens += drawn.top_tokens[:count, :k].tolist()
+            self.top_logprobs += drawn.top_logprobs[:count, :k].tolist()
+        return count
+
+    def completion(self, tokenizer: Tokenizer | None) -> Completion:
+        request, text = self.request, None
+        if self.detokenizer is not None:
+            text = self.detokenizer.text
+        elif tokenizer is not None:
+            ended = self.tokens[-1] in request.eos_ids
+            text = detokenize(tokenizer, request.prompt, self.tokens, ended=ended)
+        return Completion(
+            text,
+            self.tokens,
+            self.logprobs,
+            self.finish_reason or "length",
+            self.num_cached_tokens or 0,
+            request.prompt.tolist(),
+            self.top_tokens if request.top_logprobs else None,
+            self.top_logprobs if request.top_logprobs else None,
         )
-        if self.text.stopped:
-            self.finish_reason = "stop"
-        return text
+
+    def chunk(self, index: int, position: int) -> Chunk:
+        has_top = self.request.top_logprobs > 0
+        return Chunk(
+            index,
+            None if self.detokenizer is None else self.texts[position],
+            self.tokens[position],
+            self.logprobs[position],
+            self.finish_reason if position == len(self.tokens) - 1 else None,
+            self.top_tokens[position] if has_top else None,
+            self.top_logprobs[position] if has_top else None,
+        )
+
+    def error(self) -> FloatingPointError:
+        """What its `fault` stands for."""
+        error = FloatingPointError(
+            f"{self.request.name} (id {self.id}), after {len(self.tokens)} new tokens: "
+            + BAD_LOGITS[Reason(self.fault)]
+        )
+        error.id = self.id  # type: ignore[attr-defined]
+        return error

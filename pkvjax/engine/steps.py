@@ -1,129 +1,196 @@
-"""The two compiled halves of a step: the model, and then the sampler.
+"""The compiled programs of the engine.
 
-They are compiled apart so that another kind of sampling does not compile the model again. The
-tokens drawn stay on the device for the next step, which can therefore be dispatched before the
-host has seen them.
+`forward` and `draw` are the two halves of one step, compiled apart so that a new `process_logits`
+does not compile the model again. `decode_loop` is both, for several decode steps. The tokens drawn
+stay on the device, so a step can be dispatched before the host has seen those of the one before.
 """
 
 import functools
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from pkvjax.cache.kv_cache import KVCache
-from pkvjax.decoding.sampling import Sampling, sample
+from pkvjax.cache.host_table import TableSizes
+from pkvjax.cache.kv_cache import cache_of_batch
+from pkvjax.decoding.model import FlatModel, pack_active
+from pkvjax.decoding.sampler import History, check_logits, sample, top_k
+from pkvjax.decoding.sampling import Logits
 from pkvjax.engine.buckets import Shape
-from pkvjax.engine.sequence import Sequence
-from pkvjax.pages.batch import locate_tokens
+from pkvjax.engine.cost import MAX_LOOP_STEPS
+from pkvjax.engine.options import NO_SETTINGS, Kind, Processors, Settings
+from pkvjax.engine.scheduler import Step
+from pkvjax.engine.sequence import Drawn
+from pkvjax.pages.batch import Batch, locate_tokens
+from pkvjax.pages.pool import KVPages
 
-# In place of a token id: the one that the last step drew for this row.
-_JUST_DRAWN = -1
+Layers = tuple[KVPages, ...]
+BlockTables = Int[Array, "max_seqs width"]
+# For each row of the cache, the token that it drew last, or _NO_TOKEN if that ended it.
+LastTokens = Int[Array, " max_seqs"]
+# A token, its log-probability, and then the likeliest tokens and theirs. Floats go as their bits.
+Result = Int[Array, "steps rows fields"]
 
-
-class Feed(NamedTuple):
-    """A sequence's part in a step: `num_tokens` from `start`, and then perhaps a draw."""
-
-    sequence: Sequence
-    start: int
-    num_tokens: int
-    draws: bool
-
-
-class Step(NamedTuple):
-    shape: Shape
-    feeds: list[Feed]
+# In a step's tokens this stands for the row's last token. In a result, a fault is this less it.
+_NO_TOKEN = -1
 
 
 class Rows(NamedTuple):
     """What the device is told of each feed. Padding has an id past the cache's rows."""
 
     ids: Int[Array, " rows"]
-    q_lens: Int[Array, " rows"]
-    num_generated: Int[Array, " rows"]
-    key_high: Int[Array, " rows"]
-    key_low: Int[Array, " rows"]
+    starts: Int[Array, " rows"]
+    counts: Int[Array, " rows"]
+    settings: Int[Array, "rows words"]
 
 
 def pack(step: Step, max_seqs: int) -> Int[np.ndarray, " packed"]:
-    """The fields of `Rows` row by row, and then the tokens, so that one transfer takes all."""
-    fields: list[int] = []
-    tokens: list[int] = []
-    for sequence, start, count, _ in step.feeds:
-        fields += (sequence.row, count, start + count - len(sequence.prompt), *sequence.key)
-        is_known = start < sequence.num_known
-        tokens += sequence.known(start, start + count) if is_known else (_JUST_DRAWN,)
-    fields += (max_seqs, 0, 0, 0, 0) * (step.shape.rows - len(step.feeds))
-    return np.array(fields + tokens + [0] * (step.shape.tokens - len(tokens)), np.int32)
+    """The fields of `Rows` and then the tokens, so that one transfer takes all."""
+    shape, feeds, loops = step
+    padding = shape.rows - len(feeds)
+    numbers = [(sequence.row, start, count) for sequence, start, count, _ in feeds]
+    settings = b"".join(feed.sequence.settings for feed in feeds) + NO_SETTINGS * padding
+    tokens, end = np.full(shape.tokens, _NO_TOKEN, np.int32), 0
+    for sequence, start, count, _ in feeds:
+        count = 1 if loops else count
+        end += count
+        if start < sequence.num_known:
+            tokens[end - count : end] = sequence.known(start, start + count)
+    fields = np.array(numbers + [(max_seqs, 0, 0)] * padding, np.int32).T.ravel()
+    return np.concatenate([fields, np.frombuffer(settings, np.int32), tokens])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _unpack(packed: Array, shape: Shape) -> tuple[Rows, Int[Array, " tokens"]]:
+    fields, settings, tokens = jnp.split(packed, [3 * shape.rows, len(packed) - shape.tokens])
+    ids, starts, counts = fields.reshape(3, -1)
+    return Rows(ids, starts, counts, settings.reshape(shape.rows, -1)), tokens
+
+
+def read(result: Result, num_feeds: int) -> list[Drawn]:
+    """Waits for a result, and returns what each feed drew."""
+    fields = np.asarray(result)[:, :num_feeds].swapaxes(0, 1)
+    counts = (fields[:, :, 0] >= 0).sum(axis=1)
+    faults = np.maximum(_NO_TOKEN - fields[:, :, 0].min(axis=1), 0)
+    k, floats = fields.shape[2] // 2 - 1, fields.view(np.float32)
+    drawn = slice(None), slice(counts.max())
+    tokens, logprobs = fields[*drawn, 0].tolist(), floats[*drawn, 1].tolist()
+    return [
+        Drawn(tokens[i][:count], logprobs[i], fields[i, :, 2 : 2 + k], floats[i, :, 2 + k :], fault)
+        for i, (count, fault) in enumerate(zip(counts.tolist(), faults.tolist(), strict=True))
+    ]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def set_entries(block_tables: BlockTables, changes: Int[Array, "2 changes"]) -> BlockTables:
+    """Applies `HostTable.take_changes`. Padding has an entry past the table."""
+    entries, pages = changes
+    return block_tables.ravel().at[entries].set(pages, mode="drop").reshape(block_tables.shape)
+
+
+def _run_model(
+    model: FlatModel, layers: Layers, sizes: TableSizes, tokens: Array, batch: Batch
+) -> tuple[Logits, Layers]:
+    logits, cache = model(tokens, cache_of_batch(layers, batch, sizes.max_seq_len), batch)
+    return logits, cache.layers
+
+
+def _draw(
+    logits: Logits, kind: Kind, settings: Settings, history: History
+) -> tuple[Int[Array, " rows"], Int[Array, "rows fields"]]:
+    """The token that each row goes on with, if it does, and what the host is told."""
+    token, logprob, fault = sample(logits, settings.options, settings.keys, history)
+    fields = [
+        jnp.where(fault == 0, token, _NO_TOKEN - fault)[:, None],
+        logprob.view(jnp.int32)[:, None],
+    ]
+    if kind.top_logprobs:
+        top_logits, top_tokens = top_k(logits, kind.top_logprobs)
+        fields += [top_tokens, (top_logits - check_logits(logits)[0][:, None]).view(jnp.int32)]
+    ends = (fault != 0) | (token[:, None] == settings.eos_ids).any(axis=1)
+    return jnp.where(ends, _NO_TOKEN, token), jnp.concatenate(fields, axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="layers")
 def forward(
-    structure: Any,
+    sizes: TableSizes,
     shape: Shape,
-    weights: list[Array],
-    cache: KVCache,
-    drawn: Int[Array, " max_seqs"],
+    model: FlatModel,
+    layers: Layers,
+    block_tables: BlockTables,
+    last: LastTokens,
     packed: Int[Array, " packed"],
-) -> tuple[KVCache, Float[Array, "rows vocab"], Rows]:
-    """Runs the model, which comes flattened because flattening a module takes milliseconds."""
-    rows = Rows(*packed[: -shape.tokens].reshape(shape.rows, -1).T)
-    part, batch = _take_rows(cache, rows.ids).extend(
-        rows.q_lens, num_tokens=shape.tokens, max_q_len=shape.max_q_len
-    )
-    tokens = packed[-shape.tokens :]
-    row_of_token = rows.ids[locate_tokens(batch)[0]]
-    tokens = jnp.where(tokens == _JUST_DRAWN, jnp.take(drawn, row_of_token, mode="clip"), tokens)
-    logits, part = jax.tree.unflatten(structure, weights)(tokens, part, batch)
-    return _put_rows(cache, part, rows.ids), logits, rows
+) -> tuple[Layers, Logits, Rows]:
+    """Runs the model on just the rows that are fed, so that the others have no logits."""
+    rows, tokens = _unpack(packed, shape)
+    tables = jnp.take(block_tables, rows.ids, axis=0, mode="clip")
+    batch = Batch(tables, rows.starts + rows.counts, rows.counts, shape.tokens, shape.max_q_len)
+    own_last = jnp.take(last, rows.ids[locate_tokens(batch)[0]], mode="clip")
+    tokens = jnp.where(tokens == _NO_TOKEN, jnp.maximum(own_last, 0), tokens)
+    logits, layers = _run_model(model, layers, sizes, tokens, batch)
+    return layers, logits, rows
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="last")
 def draw(
-    sampling: Sampling,
-    logits: Float[Array, "rows vocab"],
+    kind: Kind,
+    logits: Logits,
     rows: Rows,
-    generated: Int[Array, "rows length"] | None,
-    drawn: Int[Array, " max_seqs"],
-) -> tuple[Int[Array, " max_seqs"], Int[Array, "2 rows"]]:
-    """Returns the new tokens by row of the cache, and for the host, with their log-probabilities.
-
-    Only a sampling with `process_logits` needs `generated`.
-    """
-    words = jnp.stack([rows.key_high, rows.key_low], axis=1).view(jnp.uint32)
-    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
-    if generated is None:
-        generated = jnp.zeros((len(logits), 0), jnp.int32)
-    tokens, logprobs = sample(logits, sampling, keys, generated, jnp.maximum(rows.num_generated, 0))
-    drawn = drawn.at[rows.ids].set(tokens, mode="drop")
-    return drawn, jnp.stack([tokens, logprobs.view(jnp.int32)])
+    last: LastTokens,
+    prompts: Int[Array, "rows prompt_length"],
+    outputs: Int[Array, "rows length"],
+    processors: Processors | None,
+) -> tuple[LastTokens, Result]:
+    """Samples from what `forward` returned."""
+    settings = Settings.unpack(rows.settings, kind, processors)
+    lengths = jnp.maximum(rows.starts + rows.counts - settings.prompt_lens, 0)
+    history = History(prompts, settings.prompt_lens, outputs, lengths)
+    tokens, fields = _draw(logits, kind, settings, history)
+    return last.at[rows.ids].set(tokens, mode="drop"), fields[None]
 
 
-def unpack(result: Int[Array, "2 rows"]) -> tuple[list[int], list[float]]:
-    tokens, logprobs = np.asarray(result)
-    return tokens.tolist(), logprobs.view(np.float32).tolist()
+class _Loop(NamedTuple):
+    step: Int[Array, ""]
+    tokens: Int[Array, " rows"]
+    layers: Layers
+    result: Result
 
 
-# A step runs on just the rows that it feeds, so that logits and sampling cost nothing for the
-# others. Such a part of a cache can be extended and written, but must not give up pages: it cannot
-# see who else lists them.
-_PER_ROW = {"block_tables": -1, "lengths": 0, "written": 0}
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames=("layers", "last"))
+def decode_loop(
+    sizes: TableSizes,
+    shape: Shape,
+    kind: Kind,
+    model: FlatModel,
+    layers: Layers,
+    block_tables: BlockTables,
+    last: LastTokens,
+    packed: Int[Array, " packed"],
+) -> tuple[Layers, LastTokens, Result]:
+    """Decodes each row for its count of steps, or until it ends. Its pages are listed already."""
+    rows, tokens = _unpack(packed, shape)
+    tables = jnp.take(block_tables, rows.ids, axis=0, mode="clip")
+    settings = Settings.unpack(rows.settings, kind, None)
+    nothing = jnp.zeros((shape.rows, 0), jnp.int32)
 
+    def is_active(loop: _Loop) -> Array:
+        return (loop.step < rows.counts) & (loop.tokens != _NO_TOKEN)
 
-def _take_rows(cache: KVCache, ids: Array) -> KVCache:
-    taken: dict[str, Any] = {
-        name: getattr(cache._table, name).at[ids].get(mode="fill", fill_value=empty)
-        for name, empty in _PER_ROW.items()
-    }
-    return replace(cache, _table=replace(cache._table, **taken))
+    def advance(loop: _Loop) -> _Loop:
+        active, kv_lens = is_active(loop), rows.starts + loop.step + 1
+        batch = Batch(
+            tables, jnp.where(active, kv_lens, 0), active.astype(jnp.int32), shape.rows, 1
+        )
+        tokens = pack_active(loop.tokens, active)
+        logits, layers = _run_model(model, loop.layers, sizes, tokens, batch)
+        history = History(nothing, settings.prompt_lens, nothing, kv_lens - settings.prompt_lens)
+        tokens, fields = _draw(logits, kind, settings, history)
+        result = loop.result.at[loop.step].set(jnp.where(active[:, None], fields, _NO_TOKEN))
+        return _Loop(loop.step + 1, jnp.where(active, tokens, loop.tokens), layers, result)
 
-
-def _put_rows(cache: KVCache, part: KVCache, ids: Array) -> KVCache:
-    merged: dict[str, Any] = {
-        name: getattr(cache._table, name).at[ids].set(getattr(part._table, name), mode="drop")
-        for name in _PER_ROW
-    }
-    return replace(part, _table=replace(part._table, **merged))
+    tokens = jnp.where(tokens == _NO_TOKEN, jnp.take(last, rows.ids, mode="clip"), tokens)
+    result = jnp.full((MAX_LOOP_STEPS, shape.rows, 2 + 2 * kind.top_logprobs), _NO_TOKEN, jnp.int32)
+    start = _Loop(jnp.int32(0), tokens, layers, result)
+    end = jax.lax.while_loop(lambda loop: is_active(loop).any(), advance, start)
+    return end.layers, last.at[rows.ids].set(end.tokens, mode="drop"), end.result

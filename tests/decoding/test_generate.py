@@ -112,7 +112,7 @@ def test_a_plain_function_is_a_model_given_a_cache():
 
 
 def sampled(model, prompts, lengths, value, cache=None):
-    key, sampling = jax.random.key(value), Sampling(1.0 + value, top_p=0.9)
+    key, sampling = jax.random.key(jax.device_put(value)), Sampling(1.0 + value, top_p=0.9)
     options = {"max_new_tokens": NEW, "eos_ids": [value], "max_batch_tokens": 16, "cache": cache}
     return generate(model, prompts, lengths, n=2, key=key, sampling=sampling, **options)
 
@@ -167,3 +167,58 @@ def test_bad_arguments_are_named(changes, message):
         options["cache"] = toy_cache(options["cache"])
     with pytest.raises(ValueError, match=message):
         generate(MODEL, **options)
+
+
+def test_penalties_follow_their_definitions():
+    penalties = {"repetition_penalty": 1.7, "presence_penalty": 0.4, "frequency_penalty": 0.3}
+    tokens, out = run(sampling=Sampling(**penalties), n=2)
+    assert tokens[::2] == tokens[1::2] == [MODEL.greedy(prompt, **penalties) for prompt in PROMPTS]
+    assert tokens[::2] != GREEDY
+    assert_logprobs_are_the_models(out, [prompt for prompt in PROMPTS for _ in range(2)])
+
+
+@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+def test_any_kind_of_key_keeps_rows_apart(kind):
+    keys, order = jax.random.split(jax.random.key(0, impl=kind), 3), np.array([2, 0, 1])
+    tokens, _ = run(key=keys, sampling=Sampling(2.0))
+    moved, _ = run([PROMPTS[i] for i in order], key=keys[order], sampling=Sampling(2.0))
+    assert moved == [tokens[i] for i in order] and tokens != GREEDY
+
+
+@pytest.mark.parametrize("decode", [sampled, searched])
+def test_nan_logits_raise_or_stop_only_their_row(decode):
+    """Only the first prompt's rows reach position 12."""
+    by_position = MODEL.by_position.copy()
+    by_position[12] = np.nan
+    broken, arguments = MODEL._replace(by_position=by_position), (*padded(PROMPTS), VOCAB)
+    with pytest.raises(FloatingPointError, match=r"row 0: the model's logits.*bfloat16"):
+        decode(broken, *arguments)
+    out = jax.jit(decode, static_argnums=3)(broken, *arguments)
+    got, want = (np.reshape(x.tokens, (6, NEW)) for x in (out, decode(MODEL, *arguments)))
+    np.testing.assert_array_equal(got[2:], want[2:])
+    assert np.ravel(out.lengths)[:2].tolist() == [4 if decode is sampled else 0] * 2
+    with pytest.raises(FloatingPointError, match="row 0"):
+        out.cache.check()
+
+
+def test_banning_every_token_names_the_row():
+    def ban_all(logits, tokens, lengths):
+        return logits.at[1].set(-jnp.inf)
+
+    with pytest.raises(FloatingPointError, match="row 1: process_logits banned every token"):
+        run(sampling=Sampling(process_logits=ban_all), max_new_tokens=1)
+
+
+@pytest.mark.parametrize("decode", [sampled, searched])
+@pytest.mark.parametrize("mode", ["transfer_guard", "x64", "strict"])
+def test_the_modes_of_jax_change_nothing(decode, mode):
+    arguments = jax.device_put((MODEL, *padded(PROMPTS)))
+    want = decode(*arguments, VOCAB).tokens
+    contexts = {
+        "transfer_guard": jax.transfer_guard("disallow"),
+        "x64": jax.enable_x64(True),
+        "strict": jax.numpy_dtype_promotion("strict"),
+    }
+    with contexts[mode]:
+        got = decode(*arguments, VOCAB).tokens
+    np.testing.assert_array_equal(got, want)

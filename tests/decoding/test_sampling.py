@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,17 +7,27 @@ import pytest
 from scipy import stats
 
 from pkvjax import Sampling
-from pkvjax.decoding.sampling import sample, top_k
+from pkvjax.cache.failure import Reason
+from pkvjax.decoding.sampler import History, RowOptions, sample, top_k
 
-DRAWS = 20_000
+DRAWS = 5000
 LOGITS = np.log(np.array([0.05, 0.3, 0.02, 0.2, 0.13, 0.01, 0.22, 0.07], np.float32)) + 3
 
 
-@jax.jit
-def draw(logits, sampling, step=0):
-    keys = jax.random.split(jax.random.key(0), DRAWS)
-    lengths = jnp.full(DRAWS, step)
-    return sample(jnp.tile(logits, (DRAWS, 1)), sampling, keys, lengths[:, None], lengths)
+@functools.partial(jax.jit, static_argnames="count")
+def draw(logits, sampling, step=0, count=64):
+    lengths = jnp.full(1, step)
+    options, history = RowOptions.repeated(sampling, 1), History(*[lengths[:, None], lengths] * 2)
+    keys = jax.random.split(jax.random.key(0), (count, 1))
+    draws = jax.vmap(lambda keys: sample(logits[None], options, keys, history))(keys)
+    return jax.tree.map(jnp.ravel, draws)
+
+
+def scattered(logits):
+    """The same tokens among banned ones, so that they lie in several of the sampler's groups."""
+    wide = np.full(300, -np.inf, np.float32)
+    wide[[0, 5, 127, 128, 200, 201, 256, 299]] = logits
+    return wide
 
 
 def distribution(logits, temperature, top_k=None, top_p=None, min_p=None):
@@ -39,13 +51,18 @@ def distribution(logits, temperature, top_k=None, top_p=None, min_p=None):
         (LOGITS, {"temperature": 1, "top_p": 1}),
         (0 * LOGITS, {"temperature": 1, "top_p": 0.3}),
         (LOGITS, {"temperature": 1, "min_p": 0.2}),
+        (0 * LOGITS, {"temperature": 1, "top_k": 3}),
+        # top_p counts the tokens that min_p then drops.
+        (LOGITS, {"temperature": 1, "top_p": 0.8, "min_p": 0.4}),
         # top_p counts within the top_k: of the whole, these four would all stay.
         (LOGITS, {"temperature": 1, "top_k": 4, "top_p": 0.8, "min_p": 0.1}),
         (LOGITS, {"temperature": 1, "top_k": 4, "top_p": 0.8, "min_p": 0.7}),
     ],
 )
 def test_draws_follow_the_expected_distribution(logits, options):
-    tokens, logprobs = jax.device_get(draw(logits, Sampling(**options)))
+    logits = scattered(logits)
+    tokens, logprobs, faults = jax.device_get(draw(logits, Sampling(**options), count=DRAWS))
+    assert not faults.any()
     counts, want = np.bincount(tokens, minlength=len(logits)), distribution(logits, **options)
     np.testing.assert_array_equal(counts > 0, want > 0)
     assert stats.chisquare(counts[want > 0], DRAWS * want[want > 0]).pvalue > 1e-3
@@ -67,18 +84,41 @@ def test_the_extremes_are_greedy(sampling):
 
 
 def test_a_traced_temperature_may_be_zero():
-    tokens, _ = jax.jit(lambda t: draw(LOGITS, Sampling(t)))(0.0)
+    tokens = jax.jit(lambda t: draw(LOGITS, Sampling(t)).token)(0.0)
     assert set(tokens.tolist()) == {1}
 
 
-def test_nan_logits_do_not_hang():
-    tokens, logprobs = draw(LOGITS * np.nan, Sampling(1, top_p=0.5))
-    assert set(tokens.tolist()) <= set(range(len(LOGITS)))
-    assert np.isnan(logprobs).all()
+def add(logits, tokens, lengths, *, offsets):
+    return logits + offsets[None]
+
+
+def one_of(value, others=0.0):
+    return np.where(np.arange(len(LOGITS)) == 2, value, others).astype(np.float32)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5, "top_p": 0.5}])
+def test_bad_logits_are_faults(options):
+    def run(own, added):
+        process = jax.tree_util.Partial(add, offsets=added)
+        tokens, _, faults = draw(LOGITS + own, Sampling(**options, process_logits=process))
+        return set(faults.tolist()), set(tokens.tolist())
+
+    for own in (one_of(np.nan), one_of(np.inf), one_of(-np.inf, -np.inf)):
+        assert run(own, one_of(0))[0] == {Reason.MODEL_LOGITS}
+    assert run(0, one_of(np.nan))[0] == {Reason.PROCESSED_LOGITS}
+    assert run(0, one_of(-np.inf, -np.inf))[0] == {Reason.ALL_BANNED}
+    assert run(0, one_of(np.inf)) == run(0, one_of(0, -np.inf)) == ({0}, {2})
+
+
+def test_the_tail_of_a_large_vocabulary_is_reached():
+    """Each of these tokens is e**-17.5 times as likely as the first."""
+    vocab, tail = 262_144, 262_143 * np.exp(-17.5)
+    tokens = draw(np.float32(-17.5) * (np.arange(vocab) > 0), Sampling(1.0), count=4096).token
+    assert stats.binomtest(np.count_nonzero(tokens), 4096, tail / (1 + tail)).pvalue > 1e-3
 
 
 def test_each_step_draws_afresh():
-    first, second = (draw(0 * LOGITS, Sampling(1), step)[0] for step in (0, 1))
+    first, second = (draw(0 * LOGITS, Sampling(1), step, 20_000)[0] for step in (0, 1))
     assert np.mean(first == second) == pytest.approx(1 / len(LOGITS), abs=0.01)
 
 
@@ -89,7 +129,7 @@ def test_new_values_keep_the_structure():
     assert hash(a) == hash(jax.tree.map(lambda x: x, a))
 
 
-def test_top_k_by_blocks_is_exact_even_with_ties():
+def test_top_k_by_groups_is_exact_even_with_ties():
     values = np.random.default_rng(0).integers(0, 900, (4, 3001)).astype(np.float32)
     values[0, 3:] = -np.inf
     values[1, -5:] = 1000
@@ -111,6 +151,9 @@ def test_top_k_by_blocks_is_exact_even_with_ties():
         ("top_p", [0.5]),
         ("min_p", -0.1),
         ("process_logits", 3),
+        ("repetition_penalty", 0),
+        ("presence_penalty", np.inf),
+        ("frequency_penalty", "1"),
     ],
 )
 def test_bad_values_are_named(name, value):

@@ -33,16 +33,33 @@ class Toy(NamedTuple):
         logits = jnp.dot(last, self.head, precision="highest")
         return jnp.where(batch.q_lens[:, None] > 0, logits, jnp.nan), cache
 
-    def logprobs(self, tokens):
+    def logits(self, tokens):
         x = self.by_token.astype(float)[list(tokens)] + self.by_position[: len(tokens)]
         weights = np.exp(x[:, 1] @ x[-1, 0] / np.sqrt(DIM))
-        logits = weights @ x[:, 2] / weights.sum() @ self.head
+        return weights @ x[:, 2] / weights.sum() @ self.head
+
+    def logprobs(self, tokens):
+        logits = self.logits(tokens)
         return logits - np.logaddexp.reduce(logits)
 
-    def greedy(self, prompt, eos_ids=(), count=NEW):
+    def greedy(
+        self,
+        prompt,
+        eos_ids=(),
+        count=NEW,
+        *,
+        repetition_penalty=1,
+        presence_penalty=0,
+        frequency_penalty=0,
+    ):
         tokens = []
         while len(tokens) < count and not set(tokens) & set(eos_ids):
-            tokens.append(int(self.logprobs(prompt + tokens).argmax()))
+            scores = self.logits(prompt + tokens)
+            for token in set(prompt + tokens):
+                scores[token] *= repetition_penalty ** -np.sign(scores[token])
+            for token in set(tokens):
+                scores[token] -= presence_penalty + frequency_penalty * tokens.count(token)
+            tokens.append(int(scores.argmax()))
         return tokens
 
 

@@ -8,8 +8,9 @@ import pytest
 
 from pkvjax import CausalLM, Sampling, generate
 from pkvjax.cache.kv_cache import usage
+from pkvjax.engine import steps
 from pkvjax.engine.buckets import Buckets
-from pkvjax.engine.runner import Runner
+from pkvjax.engine.cost import Cost
 from tests.engine.tiny_llm import (
     CONFIG,
     check_idle,
@@ -114,14 +115,15 @@ def test_two_requests_of_one_step_share_a_new_prefix(llm, model):
     # Both fit in one step, and the pool holds other keys and values from the call before.
     run(llm, PROMPTS)
     results = run(llm, [[9, 8, 7, 6, 5, 1], [9, 8, 7, 6, 5, 2]], 4)
-    assert [result.num_cached_tokens for result in results] == [0, 0]
+    assert [result.num_cached_tokens for result in results] == [0, 4]
     check_logprobs(model, results)
 
 
-def test_a_later_request_reuses_only_the_chunks_that_are_written(llm, model):
+def test_prompts_that_begin_alike_compute_that_once(llm, model):
     shared = PROMPTS[2]
     results = run(llm, [[*shared, token] for token in range(3)], 4)
-    assert [result.num_cached_tokens for result in results] == [0, 32, 40]
+    assert [result.num_cached_tokens for result in results] == [0, 40, 40]
+    assert llm.stats.computed_tokens == 40 + 3 * 4
     check_logprobs(model, results)
 
 
@@ -186,30 +188,45 @@ def test_host_work_is_linear(llm):
     assert lines_run(400) < 10.5 * lines_run(40)
 
 
-def test_steady_decode_leaves_the_page_table_to_the_step(llm, monkeypatch):
-    chunks = llm.stream([[1, 2, 3, 4, 5], [6]], max_new_tokens=40, eos_ids=())
-    next(chunks)
-    for name in ("release", "publish", "attach", "share"):
-        monkeypatch.setattr(Runner, name, lambda *_, name=name: pytest.fail(name))
-    for _ in range(70):
-        next(chunks)
-        # The next step is on its way before this one's tokens are read.
-        assert llm.stats.steps == llm.stats.generated_tokens // 2 + 1
+def test_steady_decode_takes_several_steps_a_dispatch_and_runs_ahead(llm, monkeypatch):
+    events = []
+    for name in ("decode_loop", "read"):
+        real = getattr(steps, name)
+        monkeypatch.setattr(steps, name, lambda *a, f=real, n=name: events.append(n) or f(*a))
+    run(llm, [[1, 2, 3, 4, 5], [6]], 56)
+    assert llm.stats.steps == 56
+    assert events == ["decode_loop", "read", "decode_loop", "read", "read"]
+
+
+@pytest.mark.parametrize(
+    ("billions", "layers", "loop_steps", "step_tokens"),
+    [(0.6, 28, range(16, 33), 16_384), (8, 32, range(2, 9), 8192), (30, 64, [1], 2048)],
+)
+def test_steps_suit_the_model(billions, layers, loop_steps, step_tokens):
+    h100 = type("Device", (), {"platform": "gpu", "compute_capability": "9.0", "core_count": 132})
+    sizes = {"num_weights": billions * 1e9, "weight_bytes": billions * 2e9, "token_bytes": 2**17}
+    cost = Cost.estimate(h100, None, num_layers=layers, has_kernels=True, **sizes)
+    assert cost.loop_steps(1, 500) in loop_steps and cost.step_tokens == step_tokens
+    assert cost.loop_steps(256, 256 * 4096) == 1
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_shapes_are_few_and_hold_their_rows(platform):
-    buckets = Buckets.create(type("Device", (), {"platform": platform}), None, None)
+    buckets = Buckets.create(
+        type("Device", (), {"platform": platform}), None, None, 16_384 if platform == "gpu" else 256
+    )
     rows = range(1, buckets.max_seqs + 1)
     decodes = {count: buckets.decode(count, count) for count in rows}
     assert decodes[1] == (1, 1, 1)
     assert all(shape.rows >= count and shape.max_q_len == 1 for count, shape in decodes.items())
-    assert len({buckets.decode(count, 1000) for count in rows}) == 2
+    assert len({buckets.decode(count, 1000) for count in rows}) == {"cpu": 2, "gpu": 3}[platform]
     prefills = {
-        buckets.prefill(count + more, count) for count in rows for more in range(2, 3000, 7)
+        buckets.prefill(buckets.budget(count + more, count))
+        for count in rows
+        for more in range(2, 20_000, 47)
     }
-    assert all(shape.tokens > shape.rows == buckets.max_seqs for shape in prefills)
-    assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 6}[platform]
+    assert all(shape.tokens >= shape.rows == buckets.max_seqs for shape in prefills)
+    assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 9}[platform]
 
 
 def test_an_fp8_cache_is_close(model):

@@ -1,9 +1,11 @@
 """The inputs, outputs and life cycle of `LLM`."""
 
+import itertools
 import json
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +13,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from pkvjax import LLM, CausalLM, KVCache, Sampling
-from pkvjax.engine import buckets, steps
-from pkvjax.engine.runner import Runner
+from pkvjax import LLM, CausalLM, Sampling
+from pkvjax.cache.host_table import HostTable
+from pkvjax.engine import sizing, steps
 from tests.engine.tiny_llm import (
     CONFIG,
     END,
@@ -94,12 +96,12 @@ def test_an_abandoned_stream_frees_its_pages(llm):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(steps, "forward"), (steps, "draw"), (steps, "unpack")]
-    + [(Runner, name) for name in ("begin", "release", "publish", "attach", "share", "end")],
+    [(steps, name) for name in ("forward", "draw", "decode_loop", "set_entries", "read")]
+    + [(HostTable, name) for name in ("attach", "grow", "publish", "release")],
 )
 def test_an_interrupt_leaves_it_usable(llm, model, monkeypatch, owner, name):
-    """After `steps.forward` the old cache is donated and the new one is lost."""
-    real, calls = getattr(owner, name), iter(range(0 if name == "begin" else 1, -99, -1))
+    """After some of these the old pools are donated and the new ones are lost."""
+    real, calls = getattr(owner, name), itertools.count(1, -1)
 
     def interrupted(*args):
         result = real(*args)
@@ -138,7 +140,6 @@ def test_the_same_tokens_after_the_weights_changed(model, caplog, how):
     else:
         llm.model = jax.device_get(new) if how == "NumPy" else new
     assert old() is None
-    llm.cache.clear_prefixes()  # compiles that
     with compilations(caplog) as compiled:
         after = llm.generate(PROMPTS[:2], max_new_tokens=6)
     assert compiled == []
@@ -147,14 +148,15 @@ def test_the_same_tokens_after_the_weights_changed(model, caplog, how):
     check_logprobs(new, after)
 
 
-def test_neither_the_weights_nor_the_pool_are_copied(model):
+def test_neither_the_weights_nor_the_pool_are_copied(llm, model):
     def addresses(tree):
         return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)]
 
-    cache = KVCache.create(model.spec, num_pages=4, max_seqs=1, max_seq_len=4)
-    runner = Runner(model, lambda: cache)
-    runner.begin(model, Sampling(), None)
-    assert addresses((runner._weights, runner.cache)) == addresses((model, cache))
+    pools = addresses(llm.cache.layers)
+    llm.submit(PROMPTS, max_new_tokens=50)
+    for _ in range(8):
+        llm.step()
+    assert addresses((llm._engine.weights.loaded, llm.cache.layers)) == addresses(model) + pools
 
 
 def test_other_weights_are_refused(llm, model):
@@ -175,8 +177,9 @@ def test_new_requests_compile_nothing(llm, caplog):
     assert compiled == []
     assert llm.stats.compile_seconds == 0
     with compilations(caplog) as compiled:
-        llm.generate(PROMPTS, max_new_tokens=3, sampling=Sampling(1.0, top_k=13, top_p=0.9))
-    assert ["draw" in line for line in compiled] == [True]
+        sampling = Sampling(process_logits=lambda logits, *_: -logits)
+        llm.generate(PROMPTS, max_new_tokens=1, sampling=sampling)
+    assert compiled and all("draw" in line for line in compiled)
 
 
 @pytest.mark.parametrize(
@@ -200,15 +203,19 @@ def test_new_requests_compile_nothing(llm, caplog):
         (["a"], {"stop": 2}, ValueError, "use eos_ids"),
         (["a"], {"eos_ids": "."}, TypeError, "eos_ids"),
         (["a"], {"seed": 0.5}, TypeError, "seed"),
+        (["a"], {"seed": [1, 2]}, ValueError, "seed has 2 entries"),
+        (["a", "b"], {"sampling": [Sampling(), 1]}, TypeError, r"sampling\[1\] must be"),
+        (["a"], {"sampling": Sampling(process_logits=lambda x, *_: x[0])}, ValueError, "shape"),
+        (["a"], {"top_logprobs": 259}, ValueError, "top_logprobs is 259.*258"),
         (["a"], {"sampling": 0.7}, TypeError, "Sampling"),
     ],
 )
 def test_bad_calls_are_refused_before_any_work(model, folder, prompts, options, error, message):
     llm = engine(model, tokenizer=folder, num_pages=8)
-    for call in (llm.generate, llm.stream):
+    for call in (llm.generate, llm.stream, llm.submit):
         with pytest.raises(error, match=message):
             call(prompts, **{"max_new_tokens": 1} | options)
-    assert llm.stats.steps == 0
+    assert (llm.stats.steps, llm.num_pending, llm.step()) == (0, 0, [])
 
 
 def test_a_request_may_fill_the_pool(model):
@@ -229,15 +236,16 @@ def test_bad_engines_are_refused(model):
         LLM(CONFIG)
 
 
-def test_the_pool_follows_free_memory():
-    def pages(free, max_seqs):
-        stats = {"bytes_limit": free + 5, "bytes_in_use": 5}
-        device = type("Device", (), {"platform": "gpu", "memory_stats": lambda: stats})
-        return buckets.default_num_pages(
-            device, page_bytes=1000, page_size=16, max_seqs=max_seqs, max_seq_len=1600
-        )
+def test_the_pool_follows_free_memory(monkeypatch):
+    def pages(free, max_seqs, step_bytes=0):
+        monkeypatch.setattr(sizing.capacity, "free_bytes", lambda _: free)
+        sizes = {"page_bytes": 1000, "step_bytes": step_bytes, "row_pages": 100}
+        return sizing.default_num_pages(SimpleNamespace(platform="gpu"), max_seqs=max_seqs, **sizes)
 
     assert [pages(10**6, 256), pages(10**7, 256), pages(10**7, 2)] == [800, 8000, 200]
+    assert pages(10**6, 256, step_bytes=400_000) == 600
+    with pytest.raises(MemoryError, match="Lower max_seqs or max_batch_tokens"):
+        pages(10**6, 256, step_bytes=10**6)
 
 
 def test_progress(model, capsys):

@@ -1,0 +1,80 @@
+"""Any model, as `generate`, `beam_search` and `LLM` pass it to `jit` and call it."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Int
+
+from pkvjax.cache import arguments
+from pkvjax.cache.kv_cache import KVCache
+from pkvjax.decoding.sampling import Logits
+from pkvjax.pages.batch import Batch, ragged_indices
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class FlatModel:
+    """A model as a list of its arrays. Its other leaves, such as an Equinox module's, are static.
+
+    A Flax module takes milliseconds to flatten, which this pays only once.
+    """
+
+    arrays: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    # Every leaf that is no array, with None in the place of each array.
+    constants: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        if not callable(model):
+            raise TypeError(
+                f"model must be callable with (tokens, cache, batch), got {type(model).__name__}."
+            )
+        leaves, structure = jax.tree.flatten(model)
+        constants = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+        return cls(list(filter(is_array, leaves)), structure, constants)
+
+    def __call__(self, tokens: Array, cache: KVCache, batch: Batch) -> tuple[Logits, KVCache]:
+        arrays = iter(self.arrays)
+        leaves = [next(arrays) if leaf is None else leaf for leaf in self.constants]
+        logits, cache = jax.tree.unflatten(self.structure, leaves)(tokens, cache, batch)
+        if logits.ndim != 2 or len(logits) != cache.max_seqs:
+            raise ValueError(
+                f"The model must return logits of shape [{cache.max_seqs}, vocab], for the last "
+                f"token of each row of the cache, got {logits.shape}."
+            )
+        return logits.astype(jnp.float32), cache
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+class CacheNeeds(NamedTuple):
+    """What a model says of the cache to make for it."""
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: np.dtype
+    mesh: Mesh | None
+
+    @classmethod
+    def of(
+        cls, model: Any, dtype: DTypeLike | None = None, mesh: Mesh | None = None
+    ) -> "CacheNeeds":
+        """`dtype` and `mesh` serve for a model that has no such attribute."""
+        num_layers, num_kv_heads, head_dim = arguments.geometry(model.spec)
+        dtype = jnp.dtype(getattr(model, "dtype", "float32" if dtype is None else dtype))
+        return cls(num_layers, num_kv_heads, head_dim, dtype, getattr(model, "mesh", mesh))
+
+
+def pack_active(tokens: Int[Array, " rows"], active: Bool[Array, " rows"]) -> Int[Array, " rows"]:
+    """The token axis of a decode step: a token for each active row, and then padding."""
+    row, _, is_real = ragged_indices(active.astype(jnp.int32), len(tokens))
+    return jnp.where(is_real, tokens[row], 0)

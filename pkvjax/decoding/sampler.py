@@ -1,0 +1,264 @@
+"""Drawing each row's next token from its logits.
+
+The vocabulary is cut into groups. A draw chooses a group by its total weight, and then a token
+within it, both by the Gumbel-max trick. So it takes a few passes over the logits and about a
+thousand random numbers a row, which can afford enough bits to reach the far tail. A rounding error
+in the logits changes a draw only if two candidates nearly tie.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from pkvjax._sharding import varying_alike
+from pkvjax.cache.failure import Failure, Reason
+from pkvjax.decoding.sampling import PENALTIES, Logits, LogitsProcessor, Sampling, is_greedy
+
+_GROUP_SIZE = 128
+
+_PerRow = Float[Array, " rows"]
+_Ids = Int[Array, " rows"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowOptions:
+    """The fields of a `Sampling`, with a value for each row. One that no row uses is None."""
+
+    temperature: _PerRow | None = None
+    top_k: _Ids | None = None  # 0 for a row without it
+    top_p: _PerRow | None = None
+    min_p: _PerRow | None = None
+    repetition_penalty: _PerRow | None = None
+    presence_penalty: _PerRow | None = None
+    frequency_penalty: _PerRow | None = None
+    process_logits: LogitsProcessor | None = None
+    max_top_k: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @classmethod
+    def repeated(cls, sampling: Sampling, rows: int) -> Self:
+        """The same options for every row."""
+        names = PENALTIES if is_greedy(sampling) else ("temperature", "top_p", "min_p", *PENALTIES)
+        fields: dict[str, Any] = {
+            name: jnp.full(rows, value, jnp.float32)
+            for name in names
+            if (value := getattr(sampling, name)) is not None
+        }
+        if top_k := min(sampling.top_k or 0, 2**30):
+            fields |= {"top_k": jnp.full(rows, top_k, jnp.int32), "max_top_k": top_k}
+        return cls(**fields, process_logits=sampling.process_logits)
+
+
+class History(NamedTuple):
+    """Each row's prompt and what it has generated, both right-padded."""
+
+    prompts: Int[Array, "rows prompt_length"]
+    prompt_lens: _Ids
+    tokens: Int[Array, "rows length"]
+    lengths: _Ids
+
+
+class Draw(NamedTuple):
+    token: _Ids
+    logprob: _PerRow  # under the model's own logits
+    fault: _Ids  # 0, or the `Reason` why the row has no token to draw
+
+
+def sample(
+    logits: Logits, options: RowOptions, keys: Key[Array, " rows"] | None, history: History
+) -> Draw:
+    """Each row's next token. `keys` are the rows' own, and may be None without a temperature.
+
+    A row's draw depends on its logits, options, key and history, and on nothing of other rows.
+    """
+    log_total, fault = check_logits(logits)
+    scores = processed(logits, options.process_logits, history.tokens, history.lengths)
+    groups = _grouped(_penalised(scores, options, history))
+    maxima = groups.max(axis=2)
+    best = maxima.max(axis=1)
+    if options.temperature is None or keys is None:
+        group = _argmax(maxima)
+        token = group * _GROUP_SIZE + _argmax(_pick(groups, group))
+    else:
+        keys = jax.vmap(jax.random.fold_in)(keys, history.lengths)
+        token = _Distribution(groups, best, options.temperature, keys).draw_truncated(options)
+    faults = [fault, jnp.int32(Reason.PROCESSED_LOGITS), jnp.int32(Reason.ALL_BANNED)]
+    fault = jnp.select([fault != 0, jnp.isnan(best), best == -jnp.inf], faults, jnp.int32(0))
+    return Draw(token, _pick(logits, token) - log_total, fault)
+
+
+def check_logits(logits: Logits) -> tuple[_PerRow, _Ids]:
+    """Each row's log-sum-exp, and a fault if that is not finite, which costs no further pass."""
+    groups = _grouped(logits)
+    best = groups.max(axis=2).max(axis=1)
+    log_total = best + jnp.log(jnp.exp(groups - best[:, None, None]).sum(axis=2).sum(axis=1))
+    return log_total, jnp.where(jnp.isfinite(log_total), 0, jnp.int32(Reason.MODEL_LOGITS))
+
+
+def first_fault(faults: _Ids) -> Failure:
+    """The first row's fault, as a cache carries it."""
+    row = jnp.argmax(faults != 0).astype(jnp.int32)
+    return jnp.stack([faults[row], row, 0 * row])
+
+
+def processed(
+    logits: Logits, process_logits: LogitsProcessor | None, tokens: Array, lengths: Array
+) -> Logits:
+    if process_logits is None:
+        return logits
+    scores = jnp.asarray(process_logits(logits, tokens, lengths), jnp.float32)
+    if scores.shape != logits.shape:
+        raise ValueError(
+            f"process_logits must return logits of shape {logits.shape}, got {scores.shape}."
+        )
+    return scores
+
+
+def _penalised(scores: Logits, options: RowOptions, history: History) -> Logits:
+    def counts(tokens: Array, lengths: Array) -> Logits:
+        rows, width = tokens.shape
+        is_real = jnp.arange(width, dtype=jnp.int32)[None] < lengths[:, None]
+        slots = jnp.zeros_like(scores).at[jnp.arange(rows)[:, None], tokens]
+        return slots.add(is_real.astype(jnp.float32), mode="drop")
+
+    if all(getattr(options, name) is None for name in PENALTIES):
+        return scores
+    in_output = counts(history.tokens, history.lengths)
+    if options.repetition_penalty is not None:
+        factor = options.repetition_penalty[:, None]
+        seen = in_output + counts(history.prompts, history.prompt_lens) > 0
+        scores = jnp.where(seen, jnp.where(scores > 0, scores / factor, scores * factor), scores)
+    if options.presence_penalty is not None:
+        scores -= options.presence_penalty[:, None] * jnp.minimum(in_output, 1)
+    if options.frequency_penalty is not None:
+        scores -= options.frequency_penalty[:, None] * in_output
+    return scores
+
+
+class _Cutoff(NamedTuple):
+    """The last token that a row keeps, when tokens are ranked by score and then by lower id."""
+
+    score: _PerRow
+    token: _Ids
+
+
+@dataclasses.dataclass(frozen=True)
+class _Distribution:
+    """Each row's tokens, weighted by `exp((score - best) / temperature)`, down to a cutoff."""
+
+    groups: Float[Array, "rows groups group_size"]
+    best: _PerRow
+    temperature: _PerRow
+    keys: Key[Array, " rows"]
+    cutoff: _Cutoff | None = None
+    min_p: _PerRow | None = None
+
+    def weights(self, group: _Ids | None = None) -> Float[Array, "rows groups group_size"]:
+        """The weights in every group, or in one group for each row."""
+        if group is None:
+            scores, numbers = self.groups, jnp.arange(self.groups.shape[1], dtype=jnp.int32)[None]
+        else:
+            scores, numbers = _pick(self.groups, group)[:, None], group[:, None]
+        best = self.best[:, None, None]
+        sharpness = 1 / jnp.maximum(self.temperature, jnp.finfo(jnp.float32).tiny)
+        # The comparison also lets process_logits force a token with +inf.
+        weights = jnp.where(scores < best, jnp.exp((scores - best) * sharpness[:, None, None]), 1)
+        if self.cutoff is not None:
+            ids = (
+                numbers[:, :, None] * _GROUP_SIZE
+                + jnp.arange(_GROUP_SIZE, dtype=jnp.int32)[None, None]
+            )
+            score, token = (x[:, None, None] for x in self.cutoff)
+            weights = jnp.where((scores > score) | ((scores == score) & (ids <= token)), weights, 0)
+        if self.min_p is not None:
+            weights = jnp.where(weights >= jnp.minimum(self.min_p, 1)[:, None, None], weights, 0)
+        return weights
+
+    def draw(self, attempt: Array | int) -> _Ids:
+        """A token in proportion to its weight, or at a temperature of 0 the first of the best."""
+        totals = self.weights().sum(axis=2)
+
+        def gumbel(key: Array) -> Array:
+            # The default mode ends near 16, so a token that much behind would never win.
+            shape = (totals.shape[1] + _GROUP_SIZE,)
+            return jax.random.gumbel(jax.random.fold_in(key, attempt), shape, jnp.float32, "high")
+
+        def winner(weights: Array, noise: Array) -> _Ids:
+            is_best = (weights > 0).astype(jnp.float32)
+            return _argmax(
+                jnp.where(self.temperature[:, None] > 0, jnp.log(weights) + noise, is_best)
+            )
+
+        noise = jax.vmap(gumbel)(self.keys)
+        group = winner(totals, noise[:, _GROUP_SIZE:])
+        return group * _GROUP_SIZE + winner(self.weights(group)[:, 0], noise[:, :_GROUP_SIZE])
+
+    def draw_truncated(self, options: RowOptions) -> _Ids:
+        """A draw from what `top_k`, `top_p` and `min_p` leave.
+
+        The nucleus is never sorted. If the tokens ranked ahead of a draw already reach `top_p`, it
+        lies among them, and the draw is made again from those alone. On average each attempt
+        halves the weight that is left.
+        """
+        scores = self.groups.reshape(len(self.groups), -1)
+        in_top_k = self
+        if options.top_k is not None:
+            # A sort puts -0.0 behind 0.0, where the cutoff would see a tie.
+            unsigned = jnp.where(scores == 0, 0, scores)
+            values, ids = top_k(unsigned, min(options.max_top_k, scores.shape[1]))
+            last = options.top_k - 1
+            score = jnp.where(options.top_k > 0, _pick(values, last), -jnp.inf)
+            in_top_k = dataclasses.replace(self, cutoff=_Cutoff(score, _pick(ids, last)))
+        kept = dataclasses.replace(in_top_k, min_p=options.min_p)
+        if (top_p := options.top_p) is None:
+            return kept.draw(0)
+        enough = top_p * in_top_k.weights().sum(axis=2).sum(axis=1)
+
+        def retry(state: tuple[Array, _Ids, Bool[Array, " rows"]]) -> tuple[Array, Array, Array]:
+            attempt, token, in_doubt = state
+            ahead = dataclasses.replace(kept, cutoff=_Cutoff(_pick(scores, token), token - 1))
+            weight = ahead.weights().sum(axis=2).sum(axis=1)
+            outside = in_doubt & (weight >= enough) & (weight > 0)
+            return attempt + 1, jnp.where(outside, ahead.draw(attempt), token), outside
+
+        # NaN scores have no ranking, so such a row might never run out of tokens ahead.
+        start = varying_alike((jnp.int32(1), kept.draw(0), (top_p < 1) & ~jnp.isnan(self.best)))
+        return jax.lax.while_loop(lambda state: state[2].any(), retry, start)[1]
+
+
+def top_k(values: Float[Array, "rows n"], k: int) -> tuple[Array, Array]:
+    """`jax.lax.top_k`, which a GPU may do by sorting everything, on a few groups of each row.
+
+    The `k` largest values all lie in the `k` groups with the largest maxima.
+    """
+    rows, n = values.shape
+    # With groups of about sqrt(n / k) there are as many maxima to sort as finalists.
+    size = 1 << ((n // k).bit_length() // 2)
+    if size < 4:
+        return jax.lax.top_k(values, k)
+    groups = _grouped(values, size)
+    # In the order of their ids, so that ties still go to the lowest.
+    best = jnp.sort(jax.lax.top_k(groups.max(axis=2), k)[1], axis=1)
+    finalists = jnp.take_along_axis(groups, best[:, :, None], axis=1).reshape(rows, -1)
+    found, places = jax.lax.top_k(finalists, k)
+    return found, jnp.take_along_axis(best, places // size, axis=1) * size + places % size
+
+
+def _grouped(
+    values: Float[Array, "rows n"], size: int = _GROUP_SIZE
+) -> Float[Array, "rows groups size"]:
+    padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % size)), constant_values=-jnp.inf)
+    return padded.reshape(len(values), -1, size)
+
+
+def _argmax(values: Float[Array, "rows n"]) -> _Ids:
+    return jax.lax.argmax(values, 1, jnp.int32)
+
+
+def _pick(values: Array, index: _Ids) -> Array:
+    """`values[i, index[i]]` for each row `i`."""
+    index = index.reshape(-1, *[1] * (values.ndim - 1))
+    return jnp.take_along_axis(values, index, axis=1, mode="clip")[:, 0]

@@ -1,0 +1,89 @@
+"""How long a step takes, estimated from the sizes of the model and of the device.
+
+The processes of a mesh must all plan the same steps, so none may go by its clock. The rates here
+are about those of the slowest device of each kind.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax
+from jax.sharding import Mesh
+
+from pkvjax._sharding import least_of_all_processes
+
+MAX_LOOP_STEPS = 32
+# A stream's reader waits this long for a loop's tokens.
+_LOOP_SECONDS = 0.04
+# An interrupt waits for the step that is running.
+_PREFILL_SECONDS = 0.5
+# In a larger step a token gets no cheaper.
+_MOST_TOKENS_ON_A_CPU, _MOST_TOKENS = 256, 16_384
+# Data-centre cards, which have high-bandwidth memory.
+_FAST_CAPABILITIES = ("8.0", "9.0", "10.0", "10.3")
+# XLA's attention is this much slower than the kernels, and true float32 than the tensor cores.
+_XLA_SLOWDOWN, _FLOAT32_SLOWDOWN = 6, 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """The seconds that one device spends on each part of a step."""
+
+    launches: float
+    weights: float  # to read them once
+    token: float  # to multiply it by the weights
+    context_token: float  # to read its keys and values
+    most_tokens: int
+
+    @classmethod
+    def estimate(
+        cls,
+        device: jax.Device,
+        mesh: Mesh | None,
+        *,
+        num_layers: int,
+        num_weights: int,
+        weight_bytes: int,
+        token_bytes: int,
+        has_kernels: bool,
+    ) -> Self:
+        """The sizes are those of one device's share. `token_bytes` is a token's in the cache."""
+        if device.platform == "cpu":
+            bandwidth, flops, layer, most_tokens = 5e9, 3e10, 300e-6, _MOST_TOKENS_ON_A_CPU
+        else:
+            is_fast = getattr(device, "compute_capability", None) in _FAST_CAPABILITIES
+            is_fast = bool(least_of_all_processes(is_fast, mesh))
+            cores = least_of_all_processes(getattr(device, "core_count", 64), mesh)
+            bandwidth, flops = (
+                cores * rate for rate in ((18e9, 2.5e12) if is_fast else (4e9, 1e12))
+            )
+            flops /= _FLOAT32_SLOWDOWN if weight_bytes > 3 * num_weights else 1
+            layer, most_tokens = 30e-6 if mesh is None else 100e-6, _MOST_TOKENS
+            if not has_kernels:
+                layer, token_bytes = _XLA_SLOWDOWN * layer, _XLA_SLOWDOWN * token_bytes
+        return cls(
+            num_layers * layer,
+            weight_bytes / bandwidth,
+            2 * num_weights / flops,
+            token_bytes / bandwidth,
+            most_tokens,
+        )
+
+    def loop_steps(self, rows: int, context: int) -> int:
+        """The decode steps for one dispatch, of `rows` rows that hold `context` tokens in all."""
+        matmuls = max(self.weights, rows * self.token)
+        seconds = self.launches + matmuls + context * self.context_token
+        return min(max(int(_LOOP_SECONDS / seconds), 1), MAX_LOOP_STEPS)
+
+    @property
+    def loop_pays(self) -> bool:
+        """Whether any dispatch could have several steps."""
+        return self.loop_steps(1, 0) > 1
+
+    @property
+    def step_tokens(self) -> int:
+        """The budget of a step: a power of two, and never less than on a CPU."""
+        tokens = self.most_tokens
+        while tokens > _MOST_TOKENS_ON_A_CPU and tokens * self.token > _PREFILL_SECONDS:
+            tokens //= 2
+        return tokens

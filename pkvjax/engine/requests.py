@@ -1,0 +1,215 @@
+"""Checks the arguments of a call, and turns its prompts into sequences."""
+
+import dataclasses
+import hashlib
+import numbers
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from pkvjax._checks import check_instance, int_at_least, is_concrete, positive_int
+from pkvjax.cache.host_table import TableSizes
+from pkvjax.cache.table import pages_for
+from pkvjax.decoding.sampler import processed
+from pkvjax.decoding.sampling import Sampling, as_pytree
+from pkvjax.engine.detokenizer import Detokenizer
+from pkvjax.engine.encoding import NO_TOKENIZER, encode, token_ids
+from pkvjax.engine.options import pack_settings
+from pkvjax.engine.sequence import Request, Sequence
+from pkvjax.hub.tokenizer import Tokenizer
+
+Value = TypeVar("Value")
+
+MAX_SEQUENCES = 2**22
+
+
+def as_list(prompts: Any) -> list[Any]:
+    """The prompts of a call. One string, token list or conversation counts as a list of one."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if isinstance(prompts, Mapping | bytes | set | frozenset) or not isinstance(prompts, Iterable):
+        raise TypeError(
+            "prompts must be a list of strings, token lists or conversations, "
+            f"got {type(prompts).__name__}."
+        )
+    prompts = list(np.asarray(prompts) if hasattr(prompts, "__array__") else prompts)
+    is_one = prompts and all(isinstance(item, Mapping | numbers.Integral) for item in prompts)
+    return [prompts] if is_one else prompts
+
+
+def end_tokens(eos_ids: Any, vocab_size: int) -> frozenset[int]:
+    if isinstance(eos_ids, set | frozenset):
+        eos_ids = list(eos_ids)
+    elif np.ndim(eos_ids) == 0:
+        eos_ids = [eos_ids]
+    return frozenset(token_ids("eos_ids", eos_ids, vocab_size, "token ids").tolist())
+
+
+def stop_strings(stop: Any, tokenizer: Tokenizer | None) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    strings = (stop,) if isinstance(stop, str) or not isinstance(stop, Iterable) else tuple(stop)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError(
+            f"stop must be a non-empty string or a list of them, got {stop!r}. "
+            "For token ids, use eos_ids."
+        )
+    if strings and tokenizer is None:
+        raise ValueError(f"stop strings need text, but {NO_TOKENIZER}.")
+    return strings
+
+
+def for_each_prompt(
+    name: str, value: Any, num_prompts: int, check: Callable[[str, Any], Value]
+) -> list[Value]:
+    """An argument that is one value, or a list with one for each prompt."""
+    if hasattr(value, "__array__"):
+        value = np.asarray(value).tolist()
+    if isinstance(value, str | bytes | Mapping | Set) or not isinstance(value, Iterable):
+        return [check(name, value)] * num_prompts
+    values = list(value)
+    if len(values) != num_prompts:
+        raise ValueError(
+            f"{name} has {len(values)} entries, but there are {num_prompts} prompts. "
+            "Give one value, or one for each."
+        )
+    return [check(f"{name}[{index}]", each) for index, each in enumerate(values)]
+
+
+def _seed(name: str, value: Any) -> int:
+    return int_at_least(name, value, 0)
+
+
+def check_count(num_prompts: int, n: int) -> None:
+    if num_prompts * n > MAX_SEQUENCES:
+        raise ValueError(
+            f"{num_prompts} prompts with n={n} make {num_prompts * n} sequences, past the limit "
+            f"of {MAX_SEQUENCES} for one call. Split them over several."
+        )
+
+
+def check_length(name: str, length: int, new: int, max_seq_len: int) -> None:
+    if length + new > max_seq_len:
+        raise ValueError(
+            f"{_request(name, length, new)}, past max_seq_len={max_seq_len}. "
+            "Shorten it, or lower max_new_tokens."
+        )
+
+
+def check_pages(name: str, length: int, new: int, sizes: TableSizes) -> None:
+    # The last token is never fed.
+    if (pages := pages_for(length + new - 1, sizes.page_size)) > sizes.num_pages:
+        raise ValueError(
+            f"{_request(name, length, new)} and need {pages} pages of {sizes.page_size}, but the "
+            f"pool has {sizes.num_pages} pages ({sizes.num_pages * sizes.page_size} tokens). "
+            "Raise num_pages, or lower max_new_tokens."
+        )
+
+
+def _request(name: str, length: int, new: int) -> str:
+    return f"{name} has {length} tokens, which with max_new_tokens={new} make {length + new}"
+
+
+@dataclasses.dataclass
+class Checker:
+    """Turns the arguments of `LLM.generate` into sequences, once all of them have passed."""
+
+    tokenizer: Tokenizer | None
+    eos_ids: frozenset[int]
+    vocab_size: int
+    max_seq_len: int
+    sizes: TableSizes
+    num_made: int = 0
+
+    def sequences(
+        self,
+        prompts: Any,
+        max_new_tokens: Any,
+        sampling: Any,
+        n: Any,
+        eos_ids: Any,
+        seed: Any,
+        stop: Any,
+        top_logprobs: Any,
+        chat_template_kwargs: Any,
+        *,
+        streams: bool = False,
+    ) -> list[Sequence]:
+        """`n` sequences for each prompt, with consecutive ids."""
+        prompts, n = as_list(prompts), positive_int("n", n)
+        check_count(len(prompts), n)
+        limits = for_each_prompt("max_new_tokens", max_new_tokens, len(prompts), positive_int)
+        samplings = for_each_prompt("sampling", sampling, len(prompts), self._sampling)
+        seeds = for_each_prompt("seed", seed, len(prompts), _seed)
+        ends = self.eos_ids if eos_ids is None else end_tokens(eos_ids, self.vocab_size)
+        stop = stop_strings(stop, self.tokenizer)
+        if (top_logprobs := int_at_least("top_logprobs", top_logprobs, 0)) > self.vocab_size:
+            raise ValueError(
+                f"top_logprobs is {top_logprobs}, but the model has only {self.vocab_size} tokens. "
+                "Lower it."
+            )
+        requests = []
+        for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+            name = f"prompts[{index}]"
+            tokens = encode(
+                name,
+                prompt,
+                self.tokenizer,
+                vocab_size=self.vocab_size,
+                max_seq_len=self.max_seq_len,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            check_length(name, len(tokens), limit, self.max_seq_len)
+            check_pages(name, len(tokens), limit, self.sizes)
+            requests.append(Request(name, tokens, limit, samplings[index], ends, top_logprobs))
+
+        sequences: list[Sequence] = []
+        for request, key in _sample_keys(requests, seeds, n):
+            sequence = Sequence(
+                self.num_made + len(sequences), request, pack_settings(request, key)
+            )
+            if self.tokenizer is not None and (stop or streams):
+                sequence.detokenizer = Detokenizer(self.tokenizer, request.prompt, stop)
+            sequences.append(sequence)
+        self.num_made += len(sequences)
+        return sequences
+
+    def _sampling(self, name: str, sampling: Any) -> Sampling:
+        check_instance(name, sampling, Sampling, "Pass Sampling(temperature=...).")
+        if not is_concrete(sampling):
+            raise TypeError(
+                f"{name} is traced, but LLM runs outside jit. Use pkvjax.generate there."
+            )
+        if sampling.process_logits is not None:
+            # A function that cannot be traced would otherwise fail the step of other requests.
+            shapes = (
+                ((2, self.vocab_size), np.float32),
+                ((2, self.max_seq_len), np.int32),
+                ((2,), np.int32),
+            )
+            logits, tokens, lengths = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
+            _processed.eval_shape(logits, as_pytree(sampling.process_logits), tokens, lengths)
+        return sampling
+
+
+_processed = jax.jit(processed)
+
+
+def _sample_keys(
+    requests: list[Request], seeds: list[int], n: int
+) -> Iterator[tuple[Request, bytes]]:
+    """A random key for each sample, from its seed, its prompt and its number among their samples.
+
+    So other prompts have no effect on it, and repeats of a request still differ.
+    """
+    seen: Counter[Hashable] = Counter()
+    for request, seed in zip(requests, seeds, strict=True):
+        content = hashlib.blake2s(request.prompt.astype("<i4").tobytes()).digest()
+        same = content, seed, pack_settings(request, b"")
+        for sample in range(seen[same], seen[same] + n):
+            key = hashlib.blake2s(content + f"{seed} {sample}".encode(), digest_size=8)
+            yield request, key.digest()
+        seen[same] += n
