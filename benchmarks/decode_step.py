@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 
 import pkvjax
-from benchmarks import llama, timing
+from benchmarks import shapes, timing
 
 CONTEXT = 2048
 
@@ -174,9 +174,9 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--child", choices=CONTENDERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    work = Workload(llama.LLAMA_3_8B, CONTEXT, 64, (1, 64))
+    work = Workload(shapes.LLAMA_3_8B, CONTEXT, 64, (1, 64))
     if args.small:
-        work = Workload(llama.SMALL, 64, 8, (2,))
+        work = Workload(shapes.SMALL, 64, 8, (2,))
     if args.child:
         print(json.dumps(list(CONTENDERS[args.child](work))))
         return

@@ -31,7 +31,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pkvjax
-from benchmarks import decode_step, llama, timing
+from benchmarks import decode_step, shapes, timing
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Results = Iterator[dict[str, Any]]
@@ -39,8 +39,8 @@ Results = Iterator[dict[str, Any]]
 
 def decoding(args: argparse.Namespace) -> decode_step.Workload:
     if args.small:
-        return decode_step.Workload(llama.SMALL, 64, 8, (2,))
-    return decode_step.Workload(llama.LLAMA_3_8B, decode_step.CONTEXT, 64, (1, 64))
+        return decode_step.Workload(shapes.SMALL, 64, 8, (2,))
+    return decode_step.Workload(shapes.LLAMA_3_8B, decode_step.CONTEXT, 64, (1, 64))
 
 
 def random_requests(count: int, shortest: int, longest: int, vocab: int) -> tuple[list, list]:
@@ -190,7 +190,7 @@ def smollm2_transformers(args: argparse.Namespace) -> Results:
 def scaling(args: argparse.Namespace) -> Results:
     # Next to no model, so that the engine's own work is what is timed.
     tiny = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "head_dim": 2}
-    model = pkvjax.CausalLM.from_config(llama.SMALL | tiny)
+    model = pkvjax.CausalLM.from_config(shapes.SMALL | tiny)
     sizes = {"num_pages": 64, "page_size": 4, "max_seq_len": 16, "max_batch_tokens": 64}
     llm = pkvjax.LLM(model, progress=False, **sizes)
     for count in (10, 100) if args.small else (1000, 10_000):
