@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import json
 import sys
 import time
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,19 +13,19 @@ import numpy as np
 from pkvjax.attention.dispatch import default_implementation
 from pkvjax.cache.capacity import format_bytes
 from pkvjax.cache.spec import CacheSpec
+from pkvjax.cli.output import write, write_json
 from pkvjax.cli.prompt_files import Prompt
-from pkvjax.decoding.beam import beam_search
+from pkvjax.decoding.beam import Beams, beam_search
 from pkvjax.decoding.sampling import Sampling
 from pkvjax.engine.detokenizer import detokenize
 from pkvjax.engine.encoding import Tokens, encode
 from pkvjax.engine.llm import LLM
+from pkvjax.engine.loading import Loaded, load
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.requests import check_count, check_length
-from pkvjax.hub.config import end_tokens, read_config
+from pkvjax.hub.config import read_config
 from pkvjax.hub.files import Source
-from pkvjax.hub.tokenizer import Tokenizer
-from pkvjax.models.causal_lm import CausalLM
-from pkvjax.models.families import read_architecture
+from pkvjax.models.causal_lm import read_pretrained
 from pkvjax.models.weights import default_dtype
 
 # On a CPU, this many prompt tokens pass through the decode step sooner than prefill compiles.
@@ -38,17 +36,19 @@ _BEAMS_AT_ONCE = 32
 def generate(args: Namespace) -> None:
     sampling = Sampling(args.temperature or 0.0, args.top_k, args.top_p, args.min_p)
     check_count(len(args.prompts), args.n)
-    source = Source(args.model)
-    folder = source.text()
-    model = CausalLM.from_pretrained(source.weights(), dtype=args.dtype)
-    tokenizer = Tokenizer(folder)
-    prompts = [_encode(prompt, args, model, tokenizer) for prompt in args.prompts]
+    loaded = load(args.model, tokenizer=args.model, revision=args.revision, dtype=args.dtype)
+    model, contents = loaded.model, [_content(p, args, loaded) for p in args.prompts]
+    if args.chat_template_kwargs and not any(isinstance(c[0], dict) for c in contents):
+        raise ValueError("--chat-template-kwargs is given, but no prompt is a chat. Leave it out.")
+    prompts = [
+        _encode(prompt.origin, content, args, loaded)
+        for prompt, content in zip(args.prompts, contents, strict=True)
+    ]
     if args.num_beams is None:
-        stats = _sample(args, model, folder, prompts, sampling)
+        stats = _sample(args, loaded, prompts, sampling)
     else:
-        stats = _search(args, model, folder, prompts, tokenizer)
+        stats = _search(args, loaded, prompts)
     implementation, _ = _implementation(model.spec, model.dtype, args.page_size)
-    sys.stdout.flush()
     print(
         f"{_device()}, {implementation} attention, {model.dtype}: {stats.generated_tokens} tokens "
         f"at {stats.generated_tokens / stats.seconds:.1f} tokens/s, "
@@ -57,28 +57,37 @@ def generate(args: Namespace) -> None:
     )
 
 
-def _encode(prompt: Prompt, args: Namespace, model: CausalLM, tokenizer: Tokenizer) -> Tokens:
-    origin, content = prompt
+def _content(prompt: Prompt, args: Namespace, loaded: Loaded) -> Any:
+    """The prompt, as a conversation and with a system message if the flags ask for that."""
+    content = prompt.content
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    is_chat = args.chat or system or (args.chat is None and tokenizer.has_chat_template)
-    if is_chat and isinstance(content, str):
+    has_template = loaded.tokenizer and loaded.tokenizer.has_chat_template
+    is_chat = bool(system or args.chat_template_kwargs or has_template)
+    if isinstance(content, str) and (is_chat if args.chat is None else args.chat):
         content = [{"role": "user", "content": content}]
     if isinstance(content[0], dict) and content[0].get("role") != "system":
         content = system + content
-    longest = model.max_context
-    tokens = encode(origin, content, tokenizer, vocab_size=model.vocab_size, max_seq_len=longest)
-    check_length(origin, len(tokens), args.max_new_tokens, longest)
+    return content
+
+
+def _encode(origin: str, content: Any, args: Namespace, loaded: Loaded) -> Tokens:
+    tokens = encode(
+        origin,
+        content,
+        loaded.tokenizer,
+        vocab_size=loaded.model.vocab_size,
+        max_seq_len=loaded.model.max_context,
+        chat_template_kwargs=args.chat_template_kwargs,
+    )
+    check_length(origin, len(tokens), args.max_new_tokens, loaded.model.max_context)
     return tokens
 
 
-def _sample(
-    args: Namespace, model: CausalLM, folder: Path, prompts: list[Tokens], sampling: Sampling
-) -> Stats:
+def _sample(args: Namespace, loaded: Any, prompts: list[Tokens], sampling: Sampling) -> Stats:
     count, longest = len(prompts) * args.n, max(map(len, prompts))
     is_short = count == 1 and longest <= _SHORT_PROMPT and jax.default_backend() == "cpu"
     llm = LLM(
-        model,
-        tokenizer=folder,
+        loaded,
         num_pages=args.num_pages,
         page_size=args.page_size,
         max_seq_len=longest + args.max_new_tokens,
@@ -89,8 +98,8 @@ def _sample(
     options = {name: getattr(args, name) for name in ("max_new_tokens", "n", "seed", "stop")}
     if count == 1 and not args.json:
         for chunk in llm.stream(prompts, sampling=sampling, **options):
-            print(chunk.text, end="", flush=True)
-        print()
+            write(chunk.text or "")
+        write("\n")
     else:
         for index, result in enumerate(llm.generate(prompts, sampling=sampling, **options)):
             fields = {
@@ -100,29 +109,28 @@ def _sample(
     return llm.stats
 
 
-def _search(
-    args: Namespace, model: CausalLM, folder: Path, prompts: list[Tokens], tokenizer: Tokenizer
-) -> Stats:
+def _search(args: Namespace, loaded: Loaded, prompts: list[Tokens]) -> Stats:
     """Beam search, a few prompts at a time, all padded to the shape of one compilation."""
     rows = min(max(_BEAMS_AT_ONCE // args.num_beams, 1), len(prompts))
     tokens = np.zeros((rows, max(map(len, prompts))), np.int32)
     lengths = np.ones(rows, np.int32)
-    eos_ids = (*end_tokens(folder), *([] if tokenizer.eos_id is None else [tokenizer.eos_id]))
+    model, tokenizer, eos_ids = loaded
+    assert tokenizer is not None
     search = functools.partial(
         beam_search,
         max_new_tokens=args.max_new_tokens,
         num_beams=args.num_beams,
         length_penalty=1.0 if args.length_penalty is None else args.length_penalty,
-        eos_ids=eos_ids,
+        eos_ids=tuple(sorted(eos_ids)),
     )
     start = time.perf_counter()
-    compiled = jax.jit(lambda *xs: search(*xs)[:3]).lower(model, tokens, lengths).compile()
+    compiled = jax.jit(search).lower(model, tokens, lengths).compile()
     stats = Stats(compile_seconds=time.perf_counter() - start)
     for first in range(0, len(prompts), rows):
         group = prompts[first : first + rows]
         for row, prompt in enumerate(group):
             tokens[row, : len(prompt)], lengths[row] = prompt, len(prompt)
-        beams, sizes, scores = jax.device_get(compiled(model, tokens, lengths))
+        beams, sizes, scores = _checked(compiled(model, tokens, lengths))
         for row, rank in np.ndindex(len(group), args.n):
             if ids := beams[row, rank, : sizes[row, rank]].tolist():
                 stats.generated_tokens += len(ids)
@@ -137,26 +145,33 @@ def _search(
     return stats
 
 
+def _checked(out: Beams) -> Any:
+    """The tokens, lengths and scores. Under `jit` an error waits in the cache."""
+    out.cache.check()
+    return jax.device_get(out[:3])
+
+
 def _show(args: Namespace, index: int, sample: int, fields: dict[str, Any]) -> None:
     origin, content = args.prompts[index]
     if args.json:
-        print(json.dumps({"index": index, "sample": sample, "prompt": content} | fields))
+        write_json({"index": index, "sample": sample, "prompt": content} | fields)
     elif len(args.prompts) * args.n == 1:
-        print(fields["text"])
+        write(fields["text"] + "\n")
     else:
         kind = "sample" if args.num_beams is None else "beam"
         which = f", {kind} {sample + 1}" if args.n > 1 else ""
-        print(f"==> {origin}{which} <==\n{fields['text']}\n")
+        write(f"==> {origin}{which} <==\n{fields['text']}\n\n")
 
 
 def info(args: Namespace) -> None:
-    config = read_config(args.model)
-    spec = CacheSpec.from_config(args.model)
+    source = Source(args.model, args.revision)
+    config = read_config(source)
+    spec = CacheSpec.from_config(config)
     saved = config.get("dtype", "torch_dtype") or "float32"
     dtype = jax.numpy.dtype(args.dtype or default_dtype(saved))
     implementation, reason = _implementation(spec, dtype, args.page_size)
     try:
-        read_architecture(config, None)
+        read_pretrained(source, None)
         refusal = None
     except ValueError as error:
         refusal = str(error)
@@ -165,7 +180,7 @@ def info(args: Namespace) -> None:
         facts = {"model": args.model} | dataclasses.asdict(spec)
         facts |= {"dtype": dtype.name, "bytes_per_token": token_bytes, "device": _device()}
         facts |= {"implementation": implementation, "reason": reason, "cannot_generate": refusal}
-        print(json.dumps(facts))
+        write_json(facts)
         return
     window = f"{spec.sliding_window} tokens on {len(spec.sliding_layers)} layers"
     lines = {
@@ -183,7 +198,7 @@ def info(args: Namespace) -> None:
         "generation": "supported" if refusal is None else f"not supported: {refusal}",
     }
     for name, value in lines.items():
-        print(f"{name:<16}{value}")
+        write(f"{name:<16}{value}\n")
 
 
 def _implementation(spec: CacheSpec, dtype: np.dtype, page_size: int) -> tuple[str, str]:

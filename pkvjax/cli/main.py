@@ -1,16 +1,21 @@
 """The `pkvjax` command: its arguments and its errors. `commands.py` does the work."""
 
 import argparse
+import contextlib
 import io
+import json
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
 
-from pkvjax.cli.prompt_files import Prompt, read_prompts
+from pkvjax.cli.output import write
+from pkvjax.cli.prompt_files import FORMATS, Prompt, read_prompts
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_INTERRUPTED = "\npkvjax: interrupted\n"
 _DTYPES = ("float32", "bfloat16", "float16")
 _SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -26,22 +31,43 @@ def main(argv: list[str] | None = None) -> int:
         if args.command == "generate":
             _check_flags(parser, args)
             args.prompts = _prompts(parser, args)
-        # JAX and Flax take seconds to import, which help and mistakes should not wait for.
-        from pkvjax.cli import commands
-
-        getattr(commands, args.command)(args)
-        sys.stdout.flush()
+        _run(args)
     except KeyboardInterrupt:
-        print("\npkvjax: interrupted", file=sys.stderr)
+        write(_INTERRUPTED, sys.stderr)
         return 130
     except BrokenPipeError:
         # The reader has what it wanted. Python would complain as it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError, TypeError, MemoryError, RuntimeError) as error:
-        print("pkvjax: error:", *str(error).split() or [type(error).__name__], file=sys.stderr)
+    except (OSError, ValueError, TypeError, ArithmeticError, MemoryError, RuntimeError) as error:
+        message = " ".join(str(error).split()) or type(error).__name__
+        write(f"pkvjax: error: {message}\n", sys.stderr)
         return 1
     return 0
+
+
+def _run(args: argparse.Namespace) -> None:
+    """Works in another thread, so that Ctrl-C is heard while XLA compiles or computes."""
+    pool = ThreadPoolExecutor(1)
+    job = pool.submit(_work, args)
+    pool.shutdown(wait=False)
+    try:
+        job.result()
+    except KeyboardInterrupt:
+        if job.done():
+            raise
+        # Nothing stops a computation, and an orderly exit would wait for it.
+        with contextlib.suppress(OSError, KeyboardInterrupt):
+            sys.stdout.flush()
+            write(_INTERRUPTED, sys.stderr)
+        os._exit(130)
+
+
+def _work(args: argparse.Namespace) -> None:
+    # JAX and Flax take seconds to import, which help and mistakes should not wait for.
+    from pkvjax.cli import commands
+
+    getattr(commands, args.command)(args)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,6 +84,15 @@ def _at_least(minimum: int) -> Callable[[str], int]:
     return integer
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(
+        f"""must be a JSON object such as '{{"enable_thinking": false}}', got {text!r:.80}"""
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="pkvjax", description="Paged attention for JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -67,14 +102,30 @@ def _parser() -> argparse.ArgumentParser:
 
     add = generate.add_argument_group("prompts").add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="with none, standard input is read")
-    add("-f", "--file", help="one prompt a line, as text or JSON Lines; - is standard input")
-    add("--format", choices=("text", "jsonl"), help="default: by the file's name and content")
+    add("-f", "--file", help="prompts as lines of text, JSON or CSV; - is standard input")
+    add("--format", choices=FORMATS, help="default: by the file's name and content")
     add(
         "--chat",
         action=argparse.BooleanOptionalAction,
         help="send text as a user's message (default: if the model has a chat template)",
     )
+    # These would be ambiguous beside --chat-template-kwargs.
+    add(
+        "--c",
+        "--ch",
+        "--cha",
+        dest="chat",
+        action="store_const",
+        const=True,
+        help=argparse.SUPPRESS,
+    )
     add("--system", metavar="TEXT", help="a system message to put before it")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="options of the chat template, such as tools or enable_thinking",
+    )
 
     add = generate.add_argument_group("decoding").add_argument
     add("--max-new-tokens", type=positive, default=128, metavar="N", help="default: %(default)s")
@@ -97,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("model", metavar="MODEL", help="hub name, folder or config.json")
     for command in (generate, info):
         add = command.add_argument
+        add("--revision", help="a hub name's branch, tag or commit (default: main)")
         add("--dtype", choices=_DTYPES, help="default: the checkpoint's, or float32 on a CPU")
         add("--page-size", type=positive, default=16, metavar="N", help="default: %(default)s")
         add("--json", action="store_true", help="print one JSON object a line")

@@ -1,5 +1,9 @@
-"""Reading prompts from text and JSON Lines, as editors and other programs save them."""
+"""Reading prompts from text, JSON and CSV, as editors and other programs save them."""
 
+import contextlib
+import csv
+import io
+import itertools
 import json
 import re
 import unicodedata
@@ -8,13 +12,23 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 MAX_BYTES = 2**30
+FORMATS = ("text", "jsonl", "csv")
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _FIELDS = ("prompt", "messages", "text")
 _ROLES = ("system", "user", "assistant", "tool")
 # Separators, comments, and the fences around text that was copied from Markdown.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]+|(?:#|//|```).*)*+")
-_STARTS_AN_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"')
+# An object, or a line of nothing but an array or its beginning. "[INST]" and "[1] See" are text.
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+_JSON_START = re.compile(
+    rf'(\[\s*)*+\{{\s*"|\[\s*+(?:[][\d, \t-]|{_STRING})*+(?:$|\{{\s*")', re.MULTILINE
+)
+_JSON_LINES = re.compile(rf"(?:\s*+(?:{_STRING},?|[\[{{].*)[ \t]*$)++\s*", re.MULTILINE)
+_CSV_HEADER = re.compile(r'\s*+"?\w*+"?(?:[,;\t]"?\w++"?)++$', re.MULTILINE)
+# The last is for a single column, whose commas a spreadsheet may leave unquoted.
+_DELIMITERS = ",;\t|\0"
+_MAX_TITLE_ROWS = 10
 
 
 class Prompt(NamedTuple):
@@ -23,15 +37,24 @@ class Prompt(NamedTuple):
 
 
 def read_prompts(file: BinaryIO, name: str, kind: str | None) -> list[Prompt]:
-    """The prompts in `file`. `kind` is "text", "jsonl", or None to tell by name and content."""
+    """The prompts in `file`. `kind` is one of `FORMATS`, or None to tell by name and content."""
     text = _read_text(file, name)
-    if kind is None:
-        is_json = Path(name).suffix.lower() in _JSON_SUFFIXES or _STARTS_AN_OBJECT.match(text)
-        kind = "jsonl" if is_json else "text"
-    prompts = list((_json_prompts if kind == "jsonl" else _text_prompts)(text, name))
+    reader = {"text": _text_prompts, "jsonl": _json_prompts, "csv": _csv_prompts}
+    prompts = list(reader[kind or _format_of(text, Path(name).suffix.lower())](text, name))
     if not prompts:
         raise ValueError(f"{name} holds no prompts.")
     return prompts
+
+
+def _format_of(text: str, suffix: str) -> str:
+    if suffix in _SUFFIXES:
+        return _SUFFIXES[suffix]
+    start = _next_value(text, 0)
+    has_strings = suffix != ".txt" and text.startswith('"', start) and _JSON_LINES.fullmatch(text)
+    if has_strings or _JSON_START.match(text, start):
+        return "jsonl"
+    header = _CSV_HEADER.match(text)
+    return "csv" if header and set(re.findall(r"\w+", header[0].lower())) & {*_FIELDS} else "text"
 
 
 def _read_text(file: BinaryIO, name: str) -> str:
@@ -64,13 +87,12 @@ def _text_prompts(text: str, name: str) -> Iterator[Prompt]:
 
 def _json_prompts(text: str, name: str) -> Iterator[Prompt]:
     """Reads value after value, so that indented records and one big array work too."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     line, start, end = 1, 0, 0
-    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
+    while (position := _next_value(text, end)) < len(text):
+        line, start = line + text.count("\n", start, position), position
         origin = f"{name}, line {line}"
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise ValueError(
                 f"{origin}: not valid JSON: {error}. For plain text, pass --format text."
@@ -82,11 +104,87 @@ def _json_prompts(text: str, name: str) -> Iterator[Prompt]:
             yield _record(value, origin)
 
 
+def _next_value(text: str, position: int) -> int:
+    gap = _BETWEEN_VALUES.match(text, position)
+    return gap.end() if gap else position
+
+
+def _csv_prompts(text: str, name: str) -> Iterator[Prompt]:
+    """Each row under the header is a record. Cells are text, but those of `messages` are JSON."""
+    header, rows = _csv_table(_unfenced(text), name)
+    if repeated := [field for field in _FIELDS if header.count(field) > 1]:
+        raise ValueError(f"{name} has several columns named {repeated[0]}. Keep one.")
+    for origin, row in rows:
+        if not "".join(row).strip() or _column_names(row) == header:  # files joined end to end
+            continue
+        if "".join(row[len(header) :]).strip():
+            raise ValueError(
+                f"{origin}: {len(row)} cells under {len(header)} column names. "
+                "Put double quotes around a cell that holds the separator."
+            )
+        record: dict[str, Any] = {
+            column: cell.rstrip() for column, cell in zip(header, row, strict=False) if cell.strip()
+        }
+        if "messages" in record:
+            try:
+                record["messages"] = _DECODER.decode(record["messages"])
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"{origin}: messages is not valid JSON: {error}.") from error
+        yield _record(record, origin)
+
+
+def _unfenced(text: str) -> str:
+    """Less the last fence of a table that was copied from Markdown. The first passes as a title."""
+    return text.rstrip().removesuffix("\n```") if text.lstrip().startswith("```") else text
+
+
+def _csv_table(text: str, name: str) -> tuple[list[str], Iterator[tuple[str, list[str]]]]:
+    """The column names and the rows below them. Its header tells a file's separator."""
+    readers = {delimiter: _csv_rows(text, name, delimiter) for delimiter in _DELIMITERS}
+    for _, (delimiter, rows) in itertools.product(range(_MAX_TITLE_ROWS), readers.items()):
+        # Quotes make no sense with the wrong separator, which ends that reader.
+        with contextlib.suppress(ValueError, StopIteration):
+            header = _column_names(next(rows)[1])
+            if {*header} & {*_FIELDS} and (len(header) > 1 or delimiter == _DELIMITERS[-1]):
+                return header, rows
+    first_line = text.lstrip().partition("\n")[0]
+    raise ValueError(
+        f"{name} has no column named {' or '.join(_FIELDS)}; it begins {first_line!r:.80}. "
+        "Name one so, or for one prompt a line, pass --format text."
+    )
+
+
+def _csv_rows(text: str, name: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    csv.field_size_limit(MAX_BYTES)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    origin = f"{name}, line 1"
+    try:
+        for row in reader:
+            yield origin, row
+            origin = f"{name}, line {reader.line_num + 1}"
+    except csv.Error as error:
+        raise ValueError(
+            f"{origin}: not valid CSV: {error}. Close each quoted cell, and double its quotes."
+        ) from error
+
+
+def _column_names(row: list[str]) -> list[str]:
+    return [_plain_name(cell) for cell in row]
+
+
+def _plain_name(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().strip(".:").strip().lower()
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         raise ValueError("an object repeats a key")
     return fields
+
+
+# pandas writes NaN for a missing value.
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda _: None)
 
 
 def _is_one_prompt(items: list[Any]) -> bool:
@@ -116,5 +214,5 @@ def _with_usual_role(message: Any) -> Any:
     """A template would take "User" for a role of its own, which the model has never seen."""
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         return message
-    role = unicodedata.normalize("NFKC", message["role"]).strip(" .:").lower()
+    role = _plain_name(message["role"])
     return message | {"role": role} if role in _ROLES else message

@@ -43,6 +43,8 @@ def load(
     `revision` is the model's, or the tokenizer's if the model is loaded. The end tokens are those
     of the model's folder, or else of the tokenizer's, and the tokenizer's own.
     """
+    if isinstance(model, Loaded):  # the command sizes its engine from the encoded prompts
+        return model
     if not isinstance(tokenizer, str | os.PathLike | None):
         raise TypeError(
             f"tokenizer must be a hub name or a folder, got {type(tokenizer).__name__}."

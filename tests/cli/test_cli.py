@@ -1,21 +1,22 @@
-"""The command, on a tiny checkpoint, and the files that it reads."""
+"""The command, on a tiny checkpoint."""
 
 import io
 import json
 import re
+import signal
 import subprocess
 import sys
 
 import jax
 import pytest
+import tokenizers
 
 from pkvjax import CausalLM
-from pkvjax.cli import main, prompt_files
-from pkvjax.cli.prompt_files import read_prompts
+from pkvjax.cli import main, output
 from tests.engine.tiny_llm import CONFIG, byte_tokenizer, save_checkpoint
+from tests.hub import mock_hub, words
 
 CHAT = [{"role": "user", "content": "Hi"}]
-LINES = ["Why?", '  "café", 東\u2028京']
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +89,84 @@ def test_beams(generate, folder):
     assert best["score"] >= results[3]["score"]
 
 
+@pytest.mark.slow
+def test_beams_keep_their_first_space_and_end_at_the_tokenizers_token(generate, tmp_path):
+    """The tokenizer's few words lie on the ids that this model's best beam takes."""
+    folder = save_checkpoint(tmp_path)
+    flags = ("-m", folder, "--num-beams=2", "--json")
+    (free,) = generate(*flags, stdin=b"[7]")
+    vocab = {f"▁{i}": i for i in range(258)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "▁0"))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    words.save(folder, backend, eos_token=f"▁{free['tokens'][1]}")
+    results = generate(*flags, "-n2", "--length-penalty=0", stdin=b"[7]")
+    ended = [r for r in results if r["tokens"] == free["tokens"][:2]]
+    assert [(r["text"], r["finish_reason"]) for r in ended] == [(f" {free['tokens'][0]}", "stop")]
+
+
+def test_options_of_the_chat_template(generate):
+    options = '--chat-template-kwargs={"continue_final_message": true}'
+    assert generate("Hi", "--cha", options) == generate("<s>u:Hi", "--no-chat") != generate("Hi")
+
+
+def test_a_revision(command, generate, tmp_path, monkeypatch):
+    want = generate("Hi")
+    with mock_hub.serving(tmp_path, monkeypatch) as hub:
+        save_checkpoint(hub.commit("model", "v1"))
+        assert generate("Hi", "-m", "a/model", "--revision=v1") == want
+        assert command("info", "a/model", "--revision=v1")[0] == 0
+        assert "no revision 'v2'" in command("info", "a/model", "--revision=v2")[2]
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--json",), pytest.param(("--num-beams=2",), marks=pytest.mark.slow)]
+)
+def test_escape_codes_do_not_reach_a_terminal(generate, tmp_path, monkeypatch, flags):
+    vocab = {f"\x1b[2J\r\x9b\t{i}\n": i for i in range(258)}
+    words.save(save_checkpoint(tmp_path), tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab)))
+    piped = generate("-m", tmp_path, *flags, stdin=b"[7]")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = generate("-m", tmp_path, *flags, stdin=b"[7]")
+    if "--json" in flags:
+        assert shown == piped
+    else:
+        assert shown == piped.replace("\x1b[2J\r\x9b", r"\x1b[2J\r\x9b") != piped
+
+
+def test_json_has_no_nan(capsys):
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        output.write_json({"score": float("nan")})
+    assert capsys.readouterr().out == ""
+
+
+ENDLESS = """
+import sys, jax
+from pkvjax.cli import commands, main
+
+def search(args):
+    endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, jax.numpy.cos, x))
+    compiled = endless.lower(1.0).compile()
+    print("running", flush=True)
+    jax.device_get(compiled(1.0))
+
+commands.generate = search
+sys.exit(main(["generate", "Hi"]))
+"""
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_a_computation():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", ENDLESS], **pipes) as process:
+        try:
+            assert process.stdout.readline() == "running\n"
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=120) == 130
+            assert process.stderr.read().endswith("pkvjax: interrupted\n")
+        finally:
+            process.kill()
+
+
 def test_info(command, tmp_path):
     config = tmp_path / "config.json"
     config.write_text(json.dumps(CONFIG))
@@ -122,6 +201,9 @@ def test_info(command, tmp_path):
         (["a", "--no-chat", "--system=b"], 2, "cannot go with"),
         (["a", "b" * 99, "--no-chat"], 1, "prompt 2 has 99 tokens.*96"),
         (["a" * 20, "--num-pages=1"], 1, "need 2 pages"),
+        (["a", "--revision=v1"], 1, "revision='v1' is for hub names"),
+        (["a", "--chat-template-kwargs=[]"], 2, "must be a JSON object"),
+        (["a", "--no-chat", '--chat-template-kwargs={"a": 1}'], 1, "no prompt is a chat"),
         (["a", "-m", "/no/such/folder"], 1, "/no/such/folder"),
     ],
 )
@@ -136,53 +218,3 @@ def test_help_does_not_wait_for_jax():
     done = subprocess.run(argv, capture_output=True, text=True, check=True)
     assert "SmolLM2-135M-Instruct" in re.sub(r"\s", "", done.stdout)
     assert "jaxlib" not in done.stderr
-
-
-def contents(data, name="standard input", kind=None):
-    return [prompt.content for prompt in read_prompts(io.BytesIO(data), name, kind)]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\t\n", "\n\ufeff"])
-def test_files_as_people_save_them(encoding, newline):
-    records = [json.dumps({"id": 1, "prompt": line}, ensure_ascii=False) for line in LINES]
-    for lines in (LINES, records):
-        for ending in ("", newline * 2, newline + "\x1a"):
-            assert contents((newline.join(lines) + ending).encode(encoding)) == LINES
-
-
-@pytest.mark.parametrize(
-    ("text", "want"),
-    [
-        (json.dumps([{"prompt": "a"}, "b", CHAT, [1, 2]], indent=2), ["a", "b", CHAT, [1, 2]]),
-        (f'"a"\n{json.dumps(CHAT)}\n[1, 2]\n{{"text": "b"}}', ["a", CHAT, [1, 2], "b"]),
-        ('```json\n# note\n{"prompt": "#a", "messages": null},\n```', ["#a"]),
-        ('{"messages": [{"role": " User", "content": "Hi"}]}', [CHAT]),
-    ],
-)
-def test_other_shapes_of_json(text, want):
-    assert contents(text.encode(), "prompts.JSON") == want
-
-
-def test_the_format_can_be_forced():
-    assert contents(b'{"prompt": "a"}', kind="text") == ['{"prompt": "a"}']
-    assert contents(b'"a\\nb"', kind="jsonl") == ["a\nb"]
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"one\ncaf\xe9", "line 2: byte 0xe9 is not UTF-8"),
-        (b"binary\0", "NUL"),
-        (b'{"prompt": "a"}\n\n{"prompt": "b', "line 3: not valid JSON"),
-        (b'{"prompt": "a", "prompt": "b"}', "repeats a key"),
-        (b'{"question": "a"}', "exactly one of.*question"),
-        (b'{"prompt": "a", "text": "b"}', "exactly one of"),
-        (b'[{"prompt": "a"}, {"prompt": 7}]', "line 1, item 2.*got 7"),
-        (b"long " * 100, "past the limit of 400 bytes"),
-    ],
-)
-def test_bad_files_name_the_cause(monkeypatch, data, message):
-    monkeypatch.setattr(prompt_files, "MAX_BYTES", 400)
-    with pytest.raises(ValueError, match=message):
-        contents(data)
