@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from pkvjax.attention.dispatch import default_implementation
 from pkvjax.cache.capacity import format_bytes
@@ -23,6 +24,7 @@ from pkvjax.engine.llm import LLM
 from pkvjax.engine.loading import Loaded, load
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.requests import check_count, check_length
+from pkvjax.engine.sequence import Completion
 from pkvjax.hub.config import read_config
 from pkvjax.hub.files import Source
 from pkvjax.models.causal_lm import read_pretrained
@@ -31,6 +33,7 @@ from pkvjax.models.weights import default_dtype
 # On a CPU, this many prompt tokens pass through the decode step sooner than prefill compiles.
 _SHORT_PROMPT = 128
 _BEAMS_AT_ONCE = 32
+_SAMPLE_FIELDS = ("text", "tokens", "logprobs", "finish_reason", "num_cached_tokens")
 
 
 def generate(args: Namespace) -> None:
@@ -101,12 +104,21 @@ def _sample(args: Namespace, loaded: Any, prompts: list[Tokens], sampling: Sampl
             write(chunk.text or "")
         write("\n")
     else:
-        for index, result in enumerate(llm.generate(prompts, sampling=sampling, **options)):
-            fields = {
-                name: value for name, value in vars(result).items() if name != "prompt_tokens"
-            }
-            _show(args, index // args.n, index % args.n, fields)
+        _show_in_order(args, llm, llm.submit(prompts, sampling=sampling, **options))
     return llm.stats
+
+
+def _show_in_order(args: Namespace, llm: LLM, ids: list[int]) -> None:
+    """Writes each sample as soon as it and all those before it have finished."""
+    finished: dict[int, Completion] = {}
+    with tqdm(ids, unit=" samples", disable=None, leave=False) as bar:
+        for index, id in enumerate(bar):
+            while id not in finished:
+                finished.update(llm.step())
+            result = finished.pop(id)
+            fields = {name: getattr(result, name) for name in _SAMPLE_FIELDS}
+            with tqdm.external_write_mode():
+                _show(args, index // args.n, index % args.n, fields)
 
 
 def _search(args: Namespace, loaded: Loaded, prompts: list[Tokens]) -> Stats:

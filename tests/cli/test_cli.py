@@ -8,11 +8,14 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 import tokenizers
+from safetensors.numpy import load_file, save_file
 
-from pkvjax import CausalLM
+from pkvjax import LLM, CausalLM
 from pkvjax.cli import main, output
+from pkvjax.engine.sequence import Completion
 from tests.engine.tiny_llm import CONFIG, byte_tokenizer, save_checkpoint
 from tests.hub import mock_hub, words
 
@@ -131,6 +134,36 @@ def test_escape_codes_do_not_reach_a_terminal(generate, tmp_path, monkeypatch, f
         assert shown == piped
     else:
         assert shown == piped.replace("\x1b[2J\r\x9b", r"\x1b[2J\r\x9b") != piped
+
+
+def test_lines_come_in_order_as_they_finish(command, folder, monkeypatch):
+    """The samples finish in the order 1, 0, 3, and then Ctrl-C comes."""
+
+    def step(llm):
+        for id in order:
+            return [(id, Completion(str(id), [id], [0.0], "length", 0, [7]))]
+        raise KeyboardInterrupt
+
+    order = iter([1, 0, 3])
+    monkeypatch.setattr(LLM, "step", step)
+    status, out, err = command("generate", "-m", folder, "--max-new-tokens=6", "--json", *"abcd")
+    assert (status, err) == (130, "\npkvjax: interrupted\n")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert [(line["prompt"], line["text"]) for line in lines] == [("a", "0"), ("b", "1")]
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--json",), pytest.param(("--json", "--num-beams=2"), marks=pytest.mark.slow)]
+)
+def test_logits_that_are_not_finite(command, tmp_path, flags):
+    weights = load_file(save_checkpoint(tmp_path) / "model.safetensors")
+    weights["model.norm.weight"] = np.full(32, np.nan, np.float32)
+    save_file(weights, tmp_path / "model.safetensors")
+    status, out, err = command(
+        "generate", "-m", tmp_path, "--max-new-tokens=6", *flags, stdin=b"[7]"
+    )
+    assert (status, out) == (1, "")
+    assert re.fullmatch("pkvjax: error: .*not finite.*bfloat16.*\n", err)
 
 
 def test_json_has_no_nan(capsys):
