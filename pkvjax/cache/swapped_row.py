@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from pkvjax.cache.failure import Failure, Reason, failure_if, raise_failure
 from pkvjax.cache.table import PageTable, grow, pages_for
 from pkvjax.pages import host
 from pkvjax.pages.copy import put_pages, split_of, take_pages, with_datas
-from pkvjax.pages.pool import KVPages
+from pkvjax.pages.pool import KVPages, deep_copy
 from pkvjax.pages.swap import check_alike
 
 Layers = tuple[KVPages, ...]
@@ -32,6 +33,9 @@ class SwappedRow:
     _scales: tuple[tuple[Array | None, Array | None], ...]
     _written: Int[Array, ""]
     _epoch: Int[Array, ""]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return deep_copy(self, memo)
 
     def __repr__(self) -> str:
         return f"SwappedRow(length={self.length})"

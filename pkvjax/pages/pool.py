@@ -1,5 +1,6 @@
 """The pool of pages that holds one layer's keys and values."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable
 from typing import Any, Self
@@ -106,6 +107,9 @@ class KVPages:
             f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}, dtype={self.dtype})"
         )
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return deep_copy(self, memo)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
 
@@ -124,6 +128,21 @@ class KVPages:
 def with_data(pages: KVPages, data: Array) -> KVPages:
     """The same pool around new data, keeping its scales as they are."""
     return KVPages.tree_unflatten(None, (data, pages.k_scale, pages.v_scale))
+
+
+def deep_copy(tree: Any, memo: dict[int, Any]) -> Any:
+    """`copy.deepcopy` for a pytree that may have arrays in pinned host memory.
+
+    JAX's own copy of such an array is a computation, whose result cannot be moved to a device.
+    """
+
+    def copied(leaf: Any) -> Any:
+        is_array = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        if is_array and leaf.sharding.memory_kind == "pinned_host":
+            return jax.device_put(leaf, may_alias=False)
+        return copy.deepcopy(leaf, memo)
+
+    return jax.tree.map(copied, tree)
 
 
 def check_head_dim(name: str, head_dim: int, pages: KVPages) -> None:

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -175,6 +177,23 @@ def test_a_swapped_row_keeps_its_bits_and_outlives_the_cache(dtype):
     jax.tree.map(lambda leaf: leaf.delete(), cache)
     after = KVCache.create(spec, **sizes).swap_in(saved, 0)
     np.testing.assert_array_equal([bits(pages)[:2] for pages in after.layers], want)
+
+
+def test_a_deep_copy_of_a_swapped_row_comes_back():
+    cache, saved = append(new_cache(), [1, 2, 3, 4, 5]).swap_out(0)
+    twin = deepcopy(saved)
+    assert max(jax.tree.leaves(twin), key=np.size).sharding.memory_kind == "pinned_host"
+    jax.tree.map(lambda array: array.delete(), saved)
+    assert_holds(cache.swap_in(twin, 1), [], [1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize("where", ["device", "pinned_host"])
+def test_a_deep_copy_of_a_pool_outlives_it(where):
+    original = pool(20, where=where)
+    twin = deepcopy(original)
+    original.data.delete()
+    assert twin.data.sharding.memory_kind == where
+    np.testing.assert_array_equal(bits(jax.device_put(twin, place("device"))), bits(pool(20)))
 
 
 def test_gradients_flow_through_a_copy():
