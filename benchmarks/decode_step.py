@@ -21,6 +21,7 @@ import jax.numpy as jnp
 
 import pkvjax
 from benchmarks import shapes, timing
+from pkvjax.models.qkv import split
 
 CONTEXT = 2048
 
@@ -115,7 +116,7 @@ def dense(work: Workload) -> Iterator[float]:
             x, new = model.vocabulary.embed(tokens), []
             layers = model._layers_at(jnp.full_like(tokens, position))
             for (layer, rotation), pair in zip(layers, old, strict=True):
-                q, *fresh = layer.begin(x, rotation)
+                q, *fresh = split(layer.attention._project(x, rotation, layer.attention_norm), None)
                 new.append(
                     [
                         jax.lax.dynamic_update_index_in_dim(held, one, position, 2)

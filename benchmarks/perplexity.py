@@ -15,8 +15,10 @@ import numpy as np
 
 from benchmarks import timing
 from pkvjax import CausalLM, KVCache
+from pkvjax.cache.kv_cache import with_written
 from pkvjax.hub.files import Source
 from pkvjax.hub.tokenizer import Tokenizer
+from pkvjax.pages.pool import with_data
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FP8 = jnp.float8_e4m3fn
@@ -31,9 +33,8 @@ def run(model: CausalLM, row: np.ndarray, **options: object) -> tuple[float, KVC
     cache, batch = cache.extend([length])
     x = model.vocabulary.embed(row[:-1])
     for index, (layer, rotation) in enumerate(model._layers_at(batch.positions)):
-        q, k, v = layer.begin(x, rotation)
-        cache = cache.write(index, k, v, batch)
-        x = layer.finish(x, q, cache.layers[index], batch)
+        x, data = layer(x, rotation, cache.layers[index], batch)
+        cache = with_written(cache, index, with_data(cache.layers[index], data), batch)
     return -float(model.vocabulary.logprobs(x, jnp.asarray(row[1:])).mean()), cache
 
 

@@ -158,11 +158,7 @@ class KVCache:
         """Stores one layer's keys and values for the batch that `extend` returned."""
         check_instance("batch", batch, Batch, "Pass the batch that cache.extend returned.")
         layer = arguments.index("layer", layer, len(self.layers))
-        layers, table = list(self.layers), self._table
-        layers[layer] = write_kv(layers[layer], k, v, batch)
-        if layer == len(layers) - 1 and batch.kv_lens.shape == table.lengths.shape:
-            table = replace(table, written=tables.written_after(table, batch.kv_lens, batch.q_lens))
-        return replace(self, layers=tuple(layers), _table=table)
+        return with_written(self, layer, write_kv(self.layers[layer], k, v, batch), batch)
 
     def fork(self, parents: Int[ArrayLike, " rows"]) -> KVCache:
         """Row `i` becomes a copy of row `parents[i]`, all at once. `parents[i] == i` keeps it.
@@ -289,6 +285,15 @@ class KVCache:
                 f"{method} reads the cache's values, so it cannot run under jit. "
                 "Return the cache and call it outside."
             )
+
+
+def with_written(cache: KVCache, layer: int, pages: KVPages, batch: Batch) -> KVCache:
+    """The cache with a layer's new pool, into which `batch` has been written."""
+    layers, table = list(cache.layers), cache._table
+    layers[layer] = pages
+    if layer == len(layers) - 1 and batch.kv_lens.shape == table.lengths.shape:
+        table = replace(table, written=tables.written_after(table, batch.kv_lens, batch.q_lens))
+    return replace(cache, layers=tuple(layers), _table=table)
 
 
 def cache_of_batch(layers: tuple[KVPages, ...], batch: Batch, max_seq_len: int) -> KVCache:

@@ -14,14 +14,13 @@ from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.config import is_positive
 from pkvjax.models.families import AttentionSettings, Norm
 from pkvjax.models.layers import Linear, RMSNorm, project
-from pkvjax.models.rope import Rope, Rotation, rotate
+from pkvjax.models.qkv import Projected, Queries, split
+from pkvjax.models.rope import Rope, Rotation
 from pkvjax.models.weights import materialise, random_source, weight_dtype
 from pkvjax.pages.batch import Batch
 from pkvjax.pages.pool import KVPages
 from pkvjax.pages.write import write_kv
 
-Queries = Float[Array, "tokens q_heads head_dim"]
-Keys = Float[Array, "tokens kv_heads head_dim"]
 Store = TypeVar("Store", KVCache, KVPages)
 
 
@@ -59,19 +58,14 @@ class Attention(nnx.Module):
         x: Float[Array, "tokens hidden"],
         rotation: Rotation | None,
         norm: RMSNorm | None = None,
-    ) -> tuple[Queries, Keys, Keys]:
+    ) -> Projected:
         s = self.settings
-        group = s.num_q_heads // s.num_kv_heads
-        fused = project(self.qkv, x, norm=norm)
-        kv_heads = fused.shape[1] // ((group + 2) * s.head_dim)
-        fused = fused.reshape(len(x), kv_heads, group + 2, s.head_dim)
-        q = fused[:, :, :group].reshape(len(x), kv_heads * group, s.head_dim)
-        k, v = fused[:, :, group], fused[:, :, group + 1]
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        return q, k, v
+        heads = s.num_q_heads // s.num_kv_heads + 2
+        qkv = project(self.qkv, x, norm=norm)
+        qkv = qkv.reshape(len(x), qkv.shape[1] // (heads * s.head_dim), heads, s.head_dim)
+        if self.q_norm is None or self.k_norm is None:
+            return Projected(qkv, None, rotation)
+        return Projected(qkv, (self.q_norm.weight[...], self.k_norm.weight[...]), rotation)
 
     def _attend(
         self,
@@ -169,7 +163,8 @@ class PagedAttention(Attention):
                 f"x has shape {x.shape}, but the batch's num_tokens and the layer's hidden_size "
                 f"make {expected}. Pack the tokens of all rows end to end."
             )
-        q, k, v = self._project(x, None if self.rope is None else self.rope.at(batch.positions))
+        rotation = None if self.rope is None else self.rope.at(batch.positions)
+        q, k, v = split(self._project(x, rotation), self.settings.qk_norm)
         if isinstance(cache, KVCache) and layer is not None:
             written = cache.write(layer, k, v, batch)
             return self._attend(q, written.layers[layer], batch), written

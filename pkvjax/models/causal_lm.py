@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from pkvjax._checks import check_instance, int_array, int_at_least, is_concrete
 from pkvjax._sharding import Split, num_shards
-from pkvjax.cache.kv_cache import KVCache
+from pkvjax.cache.kv_cache import KVCache, with_written
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import read_config
@@ -28,9 +28,8 @@ from pkvjax.models.weights import (
     random_source,
     weight_dtype,
 )
-from pkvjax.pages.batch import Batch
-from pkvjax.pages.pool import KVPages
-from pkvjax.pages.write import write_kv
+from pkvjax.pages.batch import Batch, check_pages_exist
+from pkvjax.pages.pool import KVPages, with_data
 
 _SCORING_PAGE_SIZE = 16
 
@@ -135,11 +134,11 @@ class CausalLM(nnx.Module):
             )
         if is_concrete(tokens, batch.q_lens):
             self._check_ids(np.asarray(tokens)[: np.asarray(batch.q_lens).sum()])
+        check_pages_exist(batch, cache.layers[0], window=1)
         x = self.vocabulary.embed(tokens)
         for index, (layer, rotation) in enumerate(self._layers_at(batch.positions)):
-            q, k, v = layer.begin(x, rotation)
-            cache = cache.write(index, k, v, batch)
-            x = layer.finish(x, q, cache.layers[index], batch)
+            x, data = layer(x, rotation, cache.layers[index], batch)
+            cache = with_written(cache, index, with_data(cache.layers[index], data), batch)
         return self.vocabulary.last_logits(x, batch.q_lens), cache
 
     def score(
@@ -271,13 +270,13 @@ _rotation = jax.jit(Rope.at, static_argnums=0)
 @jax.checkpoint
 def _uncached_layer(layer: DecoderLayer, x: Hidden, rotation: Rotation, batch: Batch) -> Hidden:
     """A layer over whole sequences, through a pool that lives only as long as the call."""
-    q, k, v = layer.begin(x, rotation)
+    settings = layer.attention.settings
     pages = KVPages.create(
         num_pages=batch.block_tables.size,
         page_size=_SCORING_PAGE_SIZE,
-        num_kv_heads=k.shape[1],
-        head_dim=k.shape[2],
-        dtype=k.dtype,
+        num_kv_heads=settings.num_kv_heads,
+        head_dim=settings.head_dim,
+        dtype=x.dtype,
         mesh=layer.mesh,
     )
-    return layer.finish(x, q, write_kv(pages, k, v, batch), batch)
+    return layer(x, rotation, pages, batch)[0]

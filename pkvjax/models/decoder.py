@@ -12,24 +12,25 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from pkvjax._sharding import Split
-from pkvjax.models.attention import Attention, Keys, Queries
+from pkvjax.models.attention import Attention
 from pkvjax.models.families import Architecture
 from pkvjax.models.layers import GatedMLP, Linear, RMSNorm, weight_specs
+from pkvjax.models.qkv import Pool, split_and_write
 from pkvjax.models.rope import Rotation
 from pkvjax.pages.batch import Batch
-from pkvjax.pages.pool import KVPages
+from pkvjax.pages.pool import KVPages, with_data
 
 Hidden = Float[Array, "tokens hidden"]
 
 
 class DecoderLayer(nnx.Module):
-    """Attention and an MLP, in two halves with the write to the cache between them.
+    """Attention and an MLP.
 
-    Each half has a `jit` of its own. Like layers are then traced and lowered once rather than
-    once each, and an eager model compiles one layer rather than all of them.
+    It has a `jit` of its own. Like layers are then traced and lowered once rather than once each,
+    and an eager model compiles one layer rather than all of them.
 
-    On a mesh each device runs both halves on its own heads and its own part of the MLP. Devices
-    meet only to sum the outputs of attention and of the MLP.
+    On a mesh each device runs its own heads and its own part of the MLP. Devices meet only to sum
+    the outputs of attention and of the MLP.
     """
 
     def __init__(self, index: int, architecture: Architecture, mesh: Mesh | None) -> None:
@@ -49,23 +50,16 @@ class DecoderLayer(nnx.Module):
         self.mlp_out_norm = norm("post_feedforward") if family.output_norms else None
 
     @jax.jit
-    def begin(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Keys, Keys]:
-        """The queries, keys and values of the new tokens."""
+    def __call__(
+        self, x: Hidden, rotation: Rotation, pages: KVPages, batch: Batch
+    ) -> tuple[Hidden, Pool]:
+        """The layer's output, and the data of `pages` with the new keys and values."""
         if self.mesh is None:
-            return self._begin(x, rotation)
+            return self._run(x, rotation, pages, batch)
         split = Split.of_mesh(self.mesh)
-        specs = self._weight_specs(split), P(), P()
-        return split.run(DecoderLayer._begin, (self, x, rotation), specs, split.spec(1))
-
-    @jax.jit
-    def finish(self, x: Hidden, q: Queries, pages: KVPages, batch: Batch) -> Hidden:
-        """The layer's output, once `pages` holds the keys and values from `begin`."""
-        if self.mesh is None:
-            return self._finish(x, q, pages, batch)
-        split = Split.of_mesh(self.mesh)
-        specs = self._weight_specs(split), P(), *split.head_specs((q, pages)), P()
-        local = functools.partial(DecoderLayer._finish, over=split.over)
-        return split.run(local, (self, x, q, pages, batch), specs, P())
+        specs = self._weight_specs(split), P(), P(), split.head_specs(pages), P()
+        local = functools.partial(DecoderLayer._run, over=split.over)
+        return split.run(local, (self, x, rotation, pages, batch), specs, (P(), split.spec(2)))
 
     def _weight_specs(self, split: Split) -> Any:
         for path in ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down"):
@@ -77,13 +71,25 @@ class DecoderLayer(nnx.Module):
                 )
         return weight_specs(self, split)
 
-    def _begin(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Keys, Keys]:
-        return self.attention._project(x, rotation, self.attention_norm)
+    def _run(
+        self,
+        x: Hidden,
+        rotation: Rotation,
+        pages: KVPages,
+        batch: Batch,
+        over: tuple[str, ...] = (),
+    ) -> tuple[Hidden, Pool]:
+        settings = self.attention.settings
+        projected = self.attention._project(x, rotation, self.attention_norm)
+        q, data = split_and_write(
+            projected, pages, batch, norm=settings.qk_norm, use_kernel=settings.use_kernels
+        )
+        attend = functools.partial(self.attention._attend, q, with_data(pages, data), batch, over)
+        return self._finish(x, attend, over), data
 
     def _finish(
-        self, x: Hidden, q: Queries, pages: KVPages, batch: Batch, over: tuple[str, ...] = ()
+        self, x: Hidden, attend: Callable[..., Hidden], over: tuple[str, ...] = ()
     ) -> Hidden:
-        attend = functools.partial(self.attention._attend, q, pages, batch, over)
         x = _added(x, attend, self.attention_out_norm)
         mlp = functools.partial(self.mlp, x, over, norm=self.mlp_norm)
         return _added(x, mlp, self.mlp_out_norm)

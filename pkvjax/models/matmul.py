@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ def fused_matmul(
 
     eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
     kernel = pallas_kernels.choose_matmul(pallas_kernels.Fusion(eps, offset, activation), *operands)
-    return plain(operands) if kernel is None else _with_transforms_of(plain, kernel)(operands)
+    return plain(operands) if kernel is None else with_transforms_of(plain, kernel)(operands)
 
 
 def matmul(
@@ -85,20 +85,24 @@ def epilogue(
     return y if residual is None else residual + y
 
 
-def _with_transforms_of(
-    plain: Callable[[Operands], Array], kernel: Callable[..., Array]
-) -> Callable[[Operands], Array]:
-    """`kernel`, with `plain` standing in under `grad` and `vmap`, and on other devices."""
+def with_transforms_of(
+    plain: Callable[[Any], Any], kernel: Callable[..., Any]
+) -> Callable[[Any], Any]:
+    """`kernel`, with `plain` standing in under `grad` and `vmap`, and on other devices.
+
+    `plain` and the result take a tuple of operands, and `kernel` takes them one by one.
+    """
 
     @jax.custom_batching.custom_vmap
-    def multiply(operands: Operands) -> Array:
+    def run(operands: Any) -> Any:
         return jax.lax.platform_dependent(operands, cuda=lambda each: kernel(*each), default=plain)
 
-    @multiply.def_vmap
-    def _(size: int, batched: list[Operands], operands: Operands) -> tuple[Array, bool]:
+    @run.def_vmap
+    def _(size: int, batched: list[Any], operands: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        return jax.vmap(plain, axes, axis_size=size)(operands), True
+        results = jax.vmap(plain, axes, axis_size=size)(operands)
+        return results, jax.tree.map(lambda _: True, results)
 
-    differentiable = jax.custom_jvp(multiply)
+    differentiable = jax.custom_jvp(run)
     differentiable.defjvp(functools.partial(jax.jvp, plain))
     return differentiable

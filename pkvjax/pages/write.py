@@ -74,7 +74,7 @@ def _checked_slots(where: Any, pages: KVPages) -> Int[Array, " tokens"]:
 @per_shard(whole=[3], head_axis=2)
 @jax.jit
 def _write(pages: KVPages, k: Array, v: Array, where: Batch | Array) -> Array:
-    page, offset = _destinations(where, pages.page_size)
+    page, offset = destinations(where, pages.page_size)
     new = jnp.stack([_stored(k, pages.k_scale, pages), _stored(v, pages.v_scale, pages)], axis=1)
     widens = jax.default_backend() == "cpu" and pages.dtype in _WIDENED_BY_CPU_SCATTER
     operands = varying_alike((pages.data, page, offset, new))
@@ -125,7 +125,7 @@ def _store_bits_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
     return _store_bits(*primals), _scatter(tangents[0], page, offset, tangents[3])
 
 
-def _destinations(where: Batch | Array, page_size: int) -> tuple[Array, Array]:
+def destinations(where: Batch | Array, page_size: int) -> tuple[Array, Array]:
     """Each token's page, negative if it has none, and its offset in the page."""
     if not isinstance(where, Batch):
         return where // page_size, where % page_size

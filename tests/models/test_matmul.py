@@ -255,8 +255,8 @@ def test_a_model_lowers_for_a_mesh_and_has_gradients():
     def loss(model):
         return model.score([[1, 2, 3]], [3]).sum()
 
-    # Four matmuls, attention and its combine; a gradient has the last two, at most twice.
-    assert kernels_in(loss, model) == 6
+    # Four matmuls, RoPE, attention and its combine; a gradient has the last two, at most twice.
+    assert kernels_in(loss, model) == 7
     assert kernels_in(jax.grad(loss), model) in (2, 4)
 
 

@@ -1,0 +1,114 @@
+"""One pass over a fused QKV projection, for which XLA takes up to six kernels.
+
+Queries and keys get their RMS norm and RoPE. Queries then go to an array of their own, and keys and
+values to their slots in the pool. A few threads share each head. RoPE pairs the two halves of a
+head, so every array is viewed in rows of half a head, and a thread holds the same part of both.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.common import ptx
+from pallas_kernels.common.integers import Ints, div, rem
+from pallas_kernels.common.layouts import broadcast_rows, contiguous, row_numbers
+from pallas_kernels.common.modes import default_dtypes
+from pallas_kernels.common.types import Ref
+
+_VECTOR = 4  # the most float32 numbers in one load
+_THREADS = 128
+
+
+@default_dtypes()
+def run(
+    eps: float,
+    offset: float,
+    qkv: Float[Array, "tokens kv_heads heads head_dim"],
+    gains: tuple[Float[Array, " head_dim"], Float[Array, " head_dim"]] | None,
+    rotation: tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]],
+    pool: Float[Array, "pages 2 kv_heads page_size head_dim"],
+    pages: Int32[Array, " tokens"],
+    offsets: Int32[Array, " tokens"],
+) -> tuple[Float[Array, "tokens q_heads head_dim"], Array]:
+    """Returns the queries and the new pool. A token whose page is outside the pool is not written.
+
+    The heads of `qkv` are a KV head's queries, then its key, then its value.
+    """
+    tokens, kv_heads, heads, head_dim = qkv.shape
+    group, half, page_size = heads - 2, head_dim // 2, pool.shape[3]
+    layout = contiguous(half, _VECTOR)
+    # Two heads for each thread, so that more loads are in flight.
+    at_once = 2 * _THREADS // math.gcd(half // _VECTOR, 32)
+    # The slot of each token's first key, in whole heads.
+    slots = pages * (2 * kv_heads * page_size) + offsets
+    slots = jnp.where((pages >= 0) & (pages < len(pool)), slots, -1)
+
+    def read(ref: Ref, rows: Ints) -> list[Array]:
+        return [ptx.gather(ref, 2 * rows + i, layout).astype(jnp.float32) for i in range(2)]
+
+    def write(ref: Ref, rows: Ints, halves: list[Array]) -> None:
+        for i, values in enumerate(halves):
+            ptx.scatter(ref, 2 * rows + i, values, layout)
+
+    def normed(halves: list[Array], gains: tuple[Ref, Ref], head: Ints) -> list[Array]:
+        squares = (halves[0] * halves[0] + halves[1] * halves[1]).sum(axis=1)
+        scale = broadcast_rows(lax.rsqrt(squares * (1 / head_dim) + eps), half, layout)
+        # Each head reads the gain of its kind, and zeros for the other.
+        for_queries = read(gains[0], jnp.where(head < group, 0 * head, -1))
+        for_keys = read(gains[1], group - head)
+        return [
+            (values * scale * (a + b + offset)).astype(qkv.dtype).astype(jnp.float32)
+            for values, a, b in zip(halves, for_queries, for_keys, strict=True)
+        ]
+
+    def kernel(pool_ref: Ref, qkv_ref: Ref, gains: Any, rotation: Any, slots: Ref, q: Ref) -> None:
+        row = row_numbers(at_once, layout) + lax.axis_index("thread_block") * at_once
+        head, token_and_kv_head = rem(row, heads), div(row, heads)
+        token, kv_head = div(token_and_kv_head, kv_heads), rem(token_and_kv_head, kv_heads)
+        halves = read(qkv_ref, row)
+        cos, sin = (ptx.gather(table, token, layout) for table in rotation)
+        slot = ptx.gather(slots, token, layout.reduce(1))
+
+        a, b = halves if gains is None else normed(halves, gains, head)
+        is_value = broadcast_rows(head, half, layout) > group
+        turned = a * cos - b * sin, b * cos + a * sin
+        halves = [
+            jnp.where(is_value, old, new).astype(qkv.dtype)
+            for old, new in zip(halves, turned, strict=True)
+        ]
+        write(q, jnp.where(head < group, token_and_kv_head * group + head, -1), halves)
+        in_pool = slot + ((head - group) * kv_heads + kv_head) * page_size
+        write(
+            pool_ref,
+            jnp.where((head >= group) & (slot >= 0) & (token < tokens), in_pool, -1),
+            halves,
+        )
+
+    q_type = jax.ShapeDtypeStruct((2 * tokens * kv_heads * group, half), qkv.dtype)
+
+    def launch(refs: tuple[Ref, Ref]) -> None:
+        pool_ref, q_ref = refs
+
+        def rope_and_write(*arguments: Any) -> None:
+            kernel(pool_ref, *arguments)
+
+        q_ref[...] = plgpu.kernel(
+            rope_and_write,
+            out_type=q_type,
+            grid=(pl.cdiv(tokens * kv_heads * heads, at_once),),
+            grid_names=("thread_block",),
+            compiler_params=ptx.COMPILER_PARAMS,
+        )(*jax.tree.map(lambda array: array.reshape(-1, half), (qkv, gains)), rotation, slots)
+
+    # Unlike `jax.new_ref`, `run_state` may be used within a custom JVP.
+    new_pool, q = pl.run_state(launch)((pool.reshape(-1, half), jnp.zeros_like(q_type)))
+    # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that it
+    # updates the pool in place.
+    new_pool = lax.optimization_barrier(new_pool)
+    return q.reshape(tokens, kv_heads * group, head_dim), new_pool.reshape(pool.shape)
