@@ -40,6 +40,9 @@ def run(
 
     The heads of `qkv` are a KV head's queries, then its key, then its value.
     """
+    # In a scan, XLA would point this kernel at slices of stacked operands or results, and forget
+    # that it updates the pool in place. Barriers on both sides prevent that.
+    qkv, gains, pool = lax.optimization_barrier((qkv, gains, pool))
     tokens, kv_heads, heads, head_dim = qkv.shape
     group, half, page_size = heads - 2, head_dim // 2, pool.shape[3]
     layout = contiguous(half, _VECTOR)
@@ -108,7 +111,5 @@ def run(
 
     # Unlike `jax.new_ref`, `run_state` may be used within a custom JVP.
     new_pool, q = pl.run_state(launch)((pool.reshape(-1, half), jnp.zeros_like(q_type)))
-    # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that it
-    # updates the pool in place.
-    new_pool = lax.optimization_barrier(new_pool)
+    new_pool, q = lax.optimization_barrier((new_pool, q))
     return q.reshape(tokens, kv_heads * group, head_dim), new_pool.reshape(pool.shape)
