@@ -97,8 +97,13 @@ class Case:
         self.check(*self.run(attend))
 
 
-def make_case(shape, kv_lens, q_lens=None, *, gain=1.0, poison=np.nan, seed=0, **options):
-    """Draws q, K and V from N(0, 1), with q times `gain`. Rows that are not given are idle."""
+def make_case(
+    shape, kv_lens, q_lens=None, *, gain=1.0, poison=np.nan, seed=0, shared=(), **options
+):
+    """Draws q, K and V from N(0, 1), with q times `gain`. Rows that are not given are idle.
+
+    Each (row, other, pages) of `shared` has the row list the first pages of the other.
+    """
     rng = np.random.default_rng(seed)
     q_lens = np.ones_like(kv_lens) if q_lens is None else q_lens
     kv_lens, q_lens = (np.pad(x, (0, shape.rows - len(x))) for x in (kv_lens, q_lens))
@@ -110,10 +115,19 @@ def make_case(shape, kv_lens, q_lens=None, *, gain=1.0, poison=np.nan, seed=0, *
         rng.standard_normal((length, 2, shape.kv_heads, shape.head_dim), np.float32)
         for length in kv_lens
     ]
-    return lay_out(shape, q, dense, q_lens, scales, poison=poison, seed=seed, **options)
+    if shared:
+        longest = rng.standard_normal(
+            (shape.rows, shape.max_kv_len, *dense[0].shape[1:]), np.float32
+        )
+        for row, other, pages in shared:
+            longest[row, : pages * shape.page_size] = longest[other, : pages * shape.page_size]
+        dense = [kv[:length] for kv, length in zip(longest, kv_lens, strict=True)]
+    return lay_out(
+        shape, q, dense, q_lens, scales, poison=poison, seed=seed, shared=shared, **options
+    )
 
 
-def lay_out(shape, q, dense, q_lens, scales, *, poison=np.nan, seed=0, **options):
+def lay_out(shape, q, dense, q_lens, scales, *, poison=np.nan, seed=0, shared=(), **options):
     """Puts each row's [length, 2, kv_heads, head_dim] into pages, without using the product."""
     rng = np.random.default_rng(seed)
     size, dtype = shape.page_size, FP8 if shape.fp8 else shape.dtype
@@ -122,6 +136,8 @@ def lay_out(shape, q, dense, q_lens, scales, *, poison=np.nan, seed=0, **options
     pool = np.full((num_pages, 2, shape.kv_heads, size, shape.head_dim), dtype(poison))
     # Page 0 stays poisoned: it is where a clamped or defaulted id lands.
     free = 1 + rng.permutation(num_pages - 1).reshape(shape.rows, width)
+    for row, other, pages in shared:
+        free[row, :pages] = free[other, :pages]
     tables = rng.choice([-1, 0, num_pages, 2**31 - 1], (shape.rows, width + shape.spare_width))
     keys, values = [], []
     for row, (kv, q_len) in enumerate(zip(dense, q_lens, strict=True)):

@@ -7,10 +7,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.attention.items import Item
+from pallas_kernels.attention.items import Combine, slot_size
 from pallas_kernels.attention.problem import Outputs, Problem, Schedule
 from pallas_kernels.attention.softmax import LOG2_E, NO_SCORE, normaliser
-from pallas_kernels.attention.tiles import slot_size
 from pallas_kernels.attention.tuning import Tiling
 from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints, cdiv
@@ -28,9 +27,14 @@ def run(
     columns = pl.cdiv(problem.head_dim, 128) * 128
     layout = contiguous(columns, vector=4)
     per_query = layout.reduce(1)
-    # This kernel is bound by latency, so it reads many splits at once.
-    at_once = 2304 // columns
-    grid = (len(schedule.combines), min(pl.cdiv(size, _QUERIES), _MAX_THREAD_BLOCKS))
+    # This kernel is bound by latency, so it reads many splits at once. Where there are more tiles
+    # than workers, a tile seldom has many.
+    has_few_tiles = min(problem.rows, problem.tokens) * problem.kv_heads < tiling.workers
+    at_once = (2304 if has_few_tiles else 1024) // columns
+    most_queries = min(size, problem.max_queries)
+    per_line = min(pl.cdiv(most_queries, _QUERIES), _MAX_THREAD_BLOCKS)
+    # There may be thousands of lines, but seldom are, and idle thread blocks take time too.
+    grid = (min(len(schedule.combines), max(4 // per_line, 2) * tiling.workers), per_line)
     out_ref = jax.new_ref(outputs.out)
     lse_ref = None if outputs.lse is None else jax.new_ref(outputs.lse)
 
@@ -39,16 +43,12 @@ def run(
         if lse_ref is not None:
             ptx.scatter(lse_ref, address, lse * (1 / LOG2_E), per_query)
 
-    def combine_splits(combines: Ref, real_tokens: Ref, partial_out: Ref, partial_lse: Ref) -> None:
-        combine, offset = lax.axis_index("combine"), lax.axis_index("queries")
-        item = Item.read(combines, combine)
-        slot, splits = item.slot, item.split
-        queries = jnp.where(splits > 0, jnp.minimum(item.queries, size), 0)
-        padding = real_tokens[0] * problem.q_heads
-        if tiling.dependent_launch:
-            plgpu.griddepcontrol_launch_dependents()
-            plgpu.griddepcontrol_wait()
-        zeros = filled((_QUERIES, columns), 0.0, layout)
+    def zeros() -> Array:
+        return filled((_QUERIES, columns), 0.0, layout)
+
+    def combine_line(line: Combine, offset: Ints, partial_out: Ref, partial_lse: Ref) -> None:
+        item, splits = line.item, sum(source.splits for source in line.sources)
+        queries = jnp.minimum(item.queries, size)
 
         @pl.loop(offset * _QUERIES, queries, step=grid[1] * _QUERIES)
         def _(first: Ints) -> None:
@@ -58,9 +58,9 @@ def run(
                 weighted, old_reference, total = carry
                 loaded = []
                 for i in range(at_once):
-                    split = round_ * at_once + i
-                    present = query < jnp.where(split < splits, queries, 0)
-                    address = jnp.where(present, (slot + split) * size + query, -1)
+                    place = line.place(round_ * at_once + i, size)
+                    present = query < jnp.where(place >= 0, queries, 0)
+                    address = jnp.where(present, place + query, -1)
                     lse = ptx.gather(partial_lse, address, per_query)
                     out = ptx.gather(partial_out, address, layout, columns)
                     loaded.append((out, jnp.where(present, lse, -jnp.inf)))
@@ -75,8 +75,10 @@ def run(
                     total += weight
                 return weighted, reference, total
 
-            start = (zeros, *(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
-            weighted, reference, total = lax.fori_loop(0, cdiv(splits, at_once), absorb, start)
+            start = (zeros(), *(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
+            weighted, reference, total = lax.fori_loop(
+                0, cdiv(jnp.int32(splits), at_once), absorb, start
+            )
             inverse, lse = normaliser(reference, total)
             store(
                 item.address(problem, query),
@@ -84,19 +86,35 @@ def run(
                 lse,
             )
 
+    def combine_splits(combines: Ref, counts: Ref, *partials: Ref) -> None:
+        combine, offset = lax.axis_index("combine"), lax.axis_index("queries")
+        line, num_lines = Combine.read(combines, combine), counts[0]
+        padding = counts[1] * problem.q_heads
+        if tiling.dependent_launch:
+            plgpu.griddepcontrol_launch_dependents()
+            plgpu.griddepcontrol_wait()
+
+        def take_line(count: Ints, line: Combine) -> Combine:
+            # The next line is read first, so that its latency is hidden.
+            number = jnp.minimum(combine + (count + 1) * grid[0], combines.shape[0] - 1)
+            following = Combine.read(combines, number)
+            combine_line(line, offset, *partials)
+            return following
+
+        lax.fori_loop(0, cdiv(jnp.maximum(num_lines - combine, 0), grid[0]), take_line, line)
         mine = padding + (combine * grid[1] + offset) * _QUERIES
 
         @pl.loop(mine, out_ref.shape[0], step=grid[0] * grid[1] * _QUERIES)
         def _(first: Ints) -> None:
             no_keys = filled((_QUERIES,), -jnp.inf, per_query)
-            store(row_numbers(_QUERIES, layout) + first, zeros, no_keys)
+            store(row_numbers(_QUERIES, layout) + first, zeros(), no_keys)
 
     plgpu.kernel(
         combine_splits,
         grid=grid,
         grid_names=("combine", "queries"),
         compiler_params=ptx.COMPILER_PARAMS,
-    )(schedule.combines, schedule.real_tokens, outputs.partial_out, outputs.partial_lse)
+    )(schedule.combines, schedule.counts, outputs.partial_out, outputs.partial_lse)
     # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that
     # it updates its operands in place.
     return lax.optimization_barrier(jax.tree.map(jax.freeze, (out_ref, lse_ref)))

@@ -272,6 +272,10 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
     )
     fixed = tiling.one_query_tile or len(inputs.schedule.items) <= tiling.workers + 1
     counter = None if fixed else jax.new_ref(jnp.zeros(1, jnp.int32))
+    if not fixed:
+        # In a scan, XLA would point this kernel at slices of stacked operands, and forget that it
+        # updates the counter in place.
+        inputs = lax.optimization_barrier(inputs)
     registers = _REGISTERS.get((consumers, dequantizers))
 
     def paged_attention(inputs: Inputs, *rest: Any) -> None:

@@ -7,6 +7,7 @@ A tile is a run of those numbers, so K and V are read once for a whole group of 
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
@@ -21,6 +22,11 @@ def piece_size(problem: Problem, tiling: Tiling) -> int:
     return math.gcd(problem.page_size, tiling.keys // 2)
 
 
+def slot_size(problem: Problem, tiling: Tiling) -> int:
+    """The most queries of an item, which a slot of the workspace has room for."""
+    return tiling.queries if tiling.prefix_levels else min(tiling.queries, problem.max_queries)
+
+
 class Item(NamedTuple):
     """One line of the schedule. A line with no queries ends a worker's run."""
 
@@ -33,8 +39,8 @@ class Item(NamedTuple):
     origin: Ints  # the key at which the first KV tile starts
     key_start: Ints  # memory outside key_start..key_stop may hold anything
     key_stop: Ints
-    split: Ints  # which of the tile's splits this is; 0 holds its first keys
-    slot: Ints  # where the partial result goes, or -1 if the tile is not split
+    split: Ints  # 0 for the one item of each query that counts the sink
+    slot: Ints  # where in the workspace its partial result starts, or -1 if it has the whole
     successor: Ints  # the worker's next line, in a stream-K schedule
 
     @classmethod
@@ -60,3 +66,36 @@ class Item(NamedTuple):
         token = self.first_token + div(self.first_query + query, problem.group)
         address = token * problem.q_heads + self.q_head(problem, query)
         return jnp.where(query < self.queries, address, -1)
+
+
+class Partials(NamedTuple):
+    """Where in the workspace the splits of one tile leave their results for some queries."""
+
+    first: Ints
+    second: Ints  # later ones follow a slot apart
+    splits: Ints
+
+
+class Combine(NamedTuple):
+    """A line for the combine kernel: some queries, and each tile that they were part of."""
+
+    item: Item
+    sources: tuple[Partials, ...]
+
+    @classmethod
+    def read(cls, table: Ref, line: Ints) -> "Combine":
+        starts = range(len(Item._fields), table.shape[1], 3)
+        sources = (Partials(*(table[line, start + i] for i in range(3))) for start in starts)
+        return cls(Item.read(table, line), tuple(sources))
+
+    def table(self) -> Int32[Array, "lines fields"]:
+        return jnp.stack(jnp.broadcast_arrays(*jax.tree.leaves(self)), axis=1).astype(jnp.int32)
+
+    def place(self, index: Ints, slot_size: int) -> Ints:
+        """Where the `index`-th of all the partial results starts, or -1 past the last."""
+        place = jnp.int32(-1)
+        for first, second, splits in self.sources:
+            own = jnp.where(index == 0, first, second + (index - 1) * slot_size)
+            place = jnp.where((index >= 0) & (index < splits), own, place)
+            index -= splits
+        return place

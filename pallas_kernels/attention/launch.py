@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.attention import schedule, tuning
+from pallas_kernels.attention import tuning
 from pallas_kernels.attention.problem import Inputs, Outputs, Problem
+from pallas_kernels.attention.schedule.build import build
 from pallas_kernels.common import target
 from pallas_kernels.common.modes import default_dtypes
 from pallas_kernels.common.shard_map import on_own_device
@@ -36,6 +37,7 @@ def paged_attention(
     width = block_tables.shape[1]
     static_scale = isinstance(scale, int | float) and k_scale is None
     problem = Problem(
+        rows=len(block_tables),
         tokens=tokens,
         kv_heads=kv_heads,
         group=q_heads // kv_heads,
@@ -49,6 +51,7 @@ def paged_attention(
         scale=float(scale) if static_scale else None,
         window=None if window is None or window >= width * page_size else window,
         soft_cap=soft_cap,
+        alibi=alibi_slopes is not None,
     )
     scales = None
     if not static_scale:
@@ -80,11 +83,10 @@ def _launch(
     per_head: tuple[Array | None, ...],
 ) -> tuple[Array, Array | None]:
     # Imported late: they name parts of Mosaic GPU that older versions of JAX lack.
-    from pallas_kernels.attention import combine, hopper, portable, tiles
+    from pallas_kernels.attention import combine, hopper, portable
 
-    work, slots = schedule.build(problem, tiling, kv_lens, q_lens)
+    work, partials = build(problem, tiling, block_tables, kv_lens, q_lens)
     queries, dim = problem.tokens * problem.q_heads, problem.head_dim
-    partials = max(slots, 1) * tiles.slot_size(problem, tiling)
     inputs = Inputs(
         q.reshape(queries, dim),
         pool.reshape(-1, problem.page_size, dim),

@@ -12,6 +12,7 @@ from pallas_kernels.common.types import Ref
 class Problem:
     """Shapes and score options. Whatever is here is compiled in."""
 
+    rows: int
     tokens: int
     kv_heads: int
     group: int  # query heads to a KV head
@@ -25,6 +26,7 @@ class Problem:
     scale: float | None  # None if it comes as an array
     window: int | None
     soft_cap: float | None
+    alibi: bool
 
     @property
     def q_heads(self) -> int:
@@ -40,10 +42,8 @@ class Schedule(NamedTuple):
     """Worker `w` starts at line `w` of `items`, and the last line is always empty."""
 
     items: Ref  # [lines, fields of an Item]
-    # A line for each tile that is split. Here `slot` is the first of the tile's slots, and `split`
-    # is the number of its splits.
-    combines: Ref
-    real_tokens: Ref  # [1]; the rest of the token axis is padding
+    combines: Ref  # [lines, fields of a Combine]
+    counts: Ref  # [2]: the lines of `combines` in use, and the tokens that are not padding
 
 
 class Inputs(NamedTuple):
@@ -52,7 +52,7 @@ class Inputs(NamedTuple):
     q: Ref  # [tokens * q_heads, head_dim]
     pool: Ref  # [pages * 2 * kv_heads, page_size, head_dim]
     block_tables: Ref  # [rows * width]
-    # The combine kernel reads `combines` and `real_tokens` before it waits for the attention
+    # The combine kernel reads `combines` and `counts` before it waits for the attention
     # kernel. As inputs of the attention kernel, which does not use them, they are complete by then.
     schedule: Schedule
     scale: Ref | None  # [kv_heads], the softmax scale times K's fp8 scale
@@ -66,5 +66,5 @@ class Outputs(NamedTuple):
 
     out: Ref  # [tokens * q_heads, head_dim]
     lse: Ref | None  # [tokens * q_heads]
-    partial_out: Ref  # [slots * queries, head_dim]
-    partial_lse: Ref  # [slots * queries], base 2
+    partial_out: Ref  # [queries in the workspace, head_dim]
+    partial_lse: Ref  # [queries in the workspace], base 2

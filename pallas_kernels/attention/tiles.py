@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.items import Item
+from pallas_kernels.attention.items import Item, slot_size
 from pallas_kernels.attention.problem import Inputs, Outputs, Problem
 from pallas_kernels.attention.softmax import LOG2_E, SoftmaxState, normaliser
 from pallas_kernels.attention.tuning import Tiling
@@ -21,11 +21,6 @@ from pallas_kernels.common.layouts import (
     row_numbers,
 )
 from pallas_kernels.common.types import Ref
-
-
-def slot_size(problem: Problem, tiling: Tiling) -> int:
-    """The queries that a slot of the workspace has room for."""
-    return min(tiling.queries, problem.max_queries)
 
 
 def queries_layout(problem: Problem) -> ptx.Layout:
@@ -81,7 +76,7 @@ def store_result(
     def partial() -> None:
         reuse_staging()
         size = slot_size(problem, tiling)
-        address = jnp.where(query < jnp.minimum(item.queries, size), item.slot * size + query, -1)
+        address = jnp.where(query < jnp.minimum(item.queries, size), item.slot + query, -1)
         ptx.scatter(outputs.partial_out, address, out, ACCUMULATOR)
         ptx.scatter(outputs.partial_lse, address, lse, PER_ROW)
 

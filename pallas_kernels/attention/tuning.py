@@ -7,6 +7,8 @@ from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 
 # Of K and V for each worker. This saturates memory, and more only makes workers finish unevenly.
 _BYTES_IN_FLIGHT = 128 << 10
+# Such as a system prompt, and below it each prompt that has several samples.
+_PREFIX_LEVELS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Tiling:
     fp8_stages: int = 0  # KV tiles waiting to be dequantized
     dequantizers: int = 0  # warpgroups that dequantize them
     dependent_launch: bool = True  # programmatic dependent launch of the combine kernel
+    prefix_levels: int = 0  # of shared prefixes that the schedule looks for
 
     @property
     def consumers(self) -> int:
@@ -30,7 +33,12 @@ class Tiling:
 
 def choose(problem: Problem, target: Target) -> Tiling:
     one_query_tile = problem.max_queries <= MMA_ROWS
-    return (_for_hopper if target.has_wgmma else _for_portable)(problem, target, one_query_tile)
+    tiling = (_for_hopper if target.has_wgmma else _for_portable)(problem, target, one_query_tile)
+    # A tile must have room for two rows. ALiBi would need each query's true position in it.
+    rows_in_a_tile = min(problem.rows, problem.tokens, MMA_ROWS // problem.max_queries)
+    if rows_in_a_tile < 2 or problem.alibi or problem.width * problem.page_size <= tiling.keys:
+        return tiling
+    return dataclasses.replace(tiling, prefix_levels=min(rows_in_a_tile - 1, _PREFIX_LEVELS))
 
 
 def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:

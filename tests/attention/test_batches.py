@@ -115,3 +115,13 @@ def test_a_float32_row_does_not_depend_on_its_neighbours(attending):
             alone = Batch.create(case.tables, case.kv_lens, q_lens, num_tokens=320, max_q_len=320)
             out = np.asarray(attend(q, case.pages, alone))
             np.testing.assert_allclose(out[: len(tokens)], crowd[tokens], rtol=0, atol=1e-6)
+
+
+@pytest.mark.gpu
+def test_a_scan_over_stacked_queries_of_long_prompts(attend):
+    """There are more tiles than workers, so they come from a queue with a counter."""
+    case = make_case(
+        RAGGED.but(rows=2, tokens=1536, max_q_len=768, kv_heads=4), [768] * 2, [768] * 2
+    )
+    scanned = jax.jit(lambda qs, *args: jax.lax.map(lambda q: attend(q, *args), qs))
+    case.check(scanned(np.stack([-case.q, case.q]), case.pages, case.batch)[1])

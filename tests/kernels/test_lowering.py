@@ -102,7 +102,9 @@ def test_lowers_in_other_modes(capability, call, mode):
 )
 def test_decode_has_a_worker_for_each_thread_block_that_fits(capability, head_dim, resident):
     """At head_dim 128 one takes 80 KiB and CUDA's 1 KiB, and an A100's multiprocessor has 164."""
-    problem = Problem(64, 8, 4, head_dim, 1, 16, 1, 1, np.dtype(BF16), False, 1.0, None, None)
+    problem = Problem(
+        64, 64, 8, 4, head_dim, 1, 16, 1, 1, np.dtype(BF16), False, 1.0, None, None, False
+    )
     assert tuning.choose(problem, gpu(capability)).workers == resident * 100
 
 
@@ -122,7 +124,7 @@ def test_layers_share_one_schedule(call):
 def test_tiles_fit_shared_memory(capability):
     for head_dim, max_q_len, fp8 in itertools.product(range(16, 257, 16), (1, 999), (False, True)):
         problem = Problem(
-            999, 8, 4, head_dim, 1, 16, 1, max_q_len, np.dtype(BF16), fp8, 1.0, None, None
+            9, 999, 8, 4, head_dim, 1, 16, 1, max_q_len, np.dtype(BF16), fp8, 1.0, None, None, False
         )
         tiling = tuning.choose(problem, gpu(capability))
         rows = tiling.queries + (2 * tiling.stages + tiling.fp8_stages) * tiling.keys

@@ -2,19 +2,22 @@
 
 import collections
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import schedule, tuning
-from pallas_kernels.attention.items import Item
+from pallas_kernels.attention import tuning
+from pallas_kernels.attention.items import Combine, Item, slot_size
 from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.schedule.build import build
 from tests.kernels.backends import H100
 
 DECODE = Problem(
-    tokens=24, kv_heads=2, group=5, head_dim=128, pages=1, page_size=16, width=4096, max_q_len=1,
-    dtype=np.dtype("float16"), fp8=False, scale=1.0, window=None, soft_cap=None,
+    rows=24, tokens=24, kv_heads=2, group=5, head_dim=128, pages=1, page_size=16, width=4096,
+    max_q_len=1, dtype=np.dtype("float16"), fp8=False, scale=1.0, window=None,
+    soft_cap=None, alibi=False,
 )  # fmt: skip
 RAGGED = dataclasses.replace(DECODE, tokens=900, max_q_len=900)
 PROBLEMS = {
@@ -23,13 +26,16 @@ PROBLEMS = {
     "ragged": RAGGED,
     "ragged-window": dataclasses.replace(RAGGED, window=3000),
 }
-_build = jax.jit(schedule.build, static_argnums=(0, 1))
+OWN_PAGES = np.arange(24 * 4096, dtype=np.int32).reshape(24, 4096)
+_build = jax.jit(build, static_argnums=(0, 1))
 
 
-def runs(problem, kv_lens, q_lens):
+def runs(problem, kv_lens, q_lens, tables=OWN_PAGES):
     """The items that each worker, or each draw from the queue, gets; and the schedule."""
     tiling = tuning.choose(problem, H100)
-    work, slots = jax.device_get(_build(problem, tiling, np.int32(kv_lens), np.int32(q_lens)))
+    work, slots = jax.device_get(
+        _build(problem, tiling, tables, np.int32(kv_lens), np.int32(q_lens))
+    )
     items = [Item(*map(int, line)) for line in work.items]
     assert items[-1].queries == 0
     result = []
@@ -52,46 +58,66 @@ def test_every_query_meets_its_keys_once(name, seed):
     q_lens = rng.integers(1, longest + 1, 24) * (rng.random(24) < rng.random())
     q_lens = np.where(np.cumsum(q_lens) <= problem.tokens, q_lens, 0)
     kv_lens = q_lens + (2 ** rng.uniform(0, 15.9, 24)).astype(int) - 1
-    by_worker, _, work, num_slots, _ = runs(problem, kv_lens, q_lens)
+    tables = OWN_PAGES.copy()
+    for row in range(1, 24 * (seed % 3 > 0)):
+        pages = rng.choice([0, 7, 8, 40, 41, 300, 4096])
+        tables[row, :pages] = tables[row - 1, :pages]
+    by_worker, _, work, workspace, tiling = runs(problem, kv_lens, q_lens, tables)
 
-    tiles = collections.defaultdict(list)
+    def queries_of(item):
+        """Each as (token, query head)."""
+        numbers = (divmod(item.first_query + i, problem.group) for i in range(item.queries))
+        return [(item.first_token + t, item.kv_head * problem.group + h) for t, h in numbers]
+
+    met, combined = collections.defaultdict(list), collections.defaultdict(list)
     for item in (item for run in by_worker for item in run):
-        tiles[item.row, item.kv_head, item.first_query].append(item)
-    combines = {
-        (m.row, m.kv_head, m.first_query): m for m in map(Item._make, work.combines) if m.split
-    }
-    covered, slots = np.zeros((24, problem.kv_heads), int), []
-    for key, splits in tiles.items():
-        splits.sort(key=lambda item: item.split)
-        tile = splits[0]
-        assert tile.first_token == q_lens[: tile.row].sum()
-        covered[key[:2]] += tile.queries
-        assert [item.split for item in splits] == list(range(len(splits)))
-        first, last = (
-            kv_lens[tile.row] - q_lens[tile.row] + query // problem.group
-            for query in (tile.first_query, tile.first_query + tile.queries - 1)
-        )
-        window = problem.window or 2**30
-        keys = np.concatenate([np.arange(item.key_start, item.key_stop) for item in splits])
-        assert (np.diff(keys) == 1).all()
-        assert max(tile.prefix - window + 1, 0) <= keys[0] <= max(first - window + 1, 0)
-        assert last <= keys[-1] < kv_lens[tile.row]
-        if len(splits) == 1:
-            assert tile.slot == -1
-        else:
-            slots += [item.slot for item in splits]
-            combine = combines.pop(key)
-            assert (combine.slot, combine.split) == (tile.slot, len(splits))
-            assert (combine.first_token, combine.queries) == (tile.first_token, tile.queries)
-            assert [item.slot - tile.slot for item in splits] == list(range(len(splits)))
-    assert not combines
-    assert len(set(slots)) == len(slots) and all(0 <= slot < num_slots for slot in slots)
-    assert (covered == (q_lens * problem.group)[:, None]).all()
-    assert work.real_tokens == q_lens.sum()
+        assert item.queries <= slot_size(problem, tiling)
+        for i, query in enumerate(queries_of(item)):
+            met[query].append((item, item.slot + i))
+    for number in range(work.counts[0]):
+        item, sources = Combine.read(work.combines, number)
+        for first, second, splits in sources if item.queries else ():
+            starts = [first, *(second + slot_size(problem, tiling) * np.arange(splits))][:splits]
+            for i, query in enumerate(queries_of(item)):
+                combined[query] += [start + i for start in starts]
+
+    assert work.counts[1] == q_lens.sum() and len(met) == q_lens.sum() * problem.q_heads
+    row_of, window, used = np.repeat(np.arange(24), q_lens), problem.window or 2**30, []
+    for (token, head), pairs in met.items():
+        row = row_of[token]
+        position = kv_lens[row] - q_lens[: row + 1].sum() + token
+        items = [item for item, _ in pairs]
+        ranges = sorted((i.key_start, i.key_stop) for i in items if i.key_start < i.key_stop)
+        assert all(a[1] == b[0] for a, b in itertools.pairwise(ranges))
+        assert kv_lens[row] - q_lens[row] - window < ranges[0][0] <= max(position - window + 1, 0)
+        assert position < ranges[-1][1] <= kv_lens[row]
+        assert [item.split for item in items].count(0) == 1
+        for item in items:
+            seems_at = item.prefix + token - item.first_token
+            if (item.row, seems_at) != (row, position):
+                pages = -(-item.key_stop // problem.page_size)
+                assert (tables[item.row, :pages] == tables[row, :pages]).all()
+                assert item.key_stop <= min(position, seems_at) and max(position, seems_at) < window
+        places = sorted(place for item, place in pairs if item.slot >= 0)
+        assert len(places) == len(items) or len(items) == 1
+        assert sorted(combined.pop((token, head), [])) == places
+        used += places
+    assert not combined
+    assert len(set(used)) == len(used) and all(0 <= place < workspace for place in used)
 
 
 def steps(run, tiling):
     return sum(-(-(item.key_stop - item.origin) // tiling.keys) for item in run)
+
+
+def test_shared_pages_are_read_once_for_each_tile_of_queries():
+    """All rows share 1,024 keys and each three of them 2,048 more, and a tile holds 12 rows."""
+    tables, q_lens = OWN_PAGES.copy(), np.ones(24)
+    tables[:, :192], q_lens[4] = np.repeat(tables[::3, :192], 3, axis=0), 0
+    tables[:, :64] = tables[0, :64]
+    by_worker, *_, tiling = runs(DECODE, [3100] * 24, q_lens, tables)
+    # The idle row moves the first tile's end into a group, whose rows still share their keys.
+    assert sum(steps(run, tiling) for run in by_worker) == 2 * (2 * 8 + 8 * 16 + 23)
 
 
 def test_skewed_decode_is_shared_equally():
@@ -115,8 +141,8 @@ def test_work_follows_the_window():
 @pytest.mark.parametrize("problem", [DECODE, RAGGED], ids=["decode", "ragged"])
 def test_workspace_does_not_grow_with_the_pool_or_the_table(problem):
     def sizes(problem):
-        lens = np.zeros(24, np.int32)
-        work, slots = _build(problem, tuning.choose(problem, H100), lens, lens)
+        lens, tables = np.zeros(24, np.int32), np.zeros((24, problem.width), np.int32)
+        work, slots = _build(problem, tuning.choose(problem, H100), tables, lens, lens)
         return [array.shape for array in work], int(slots)
 
     assert sizes(problem) == sizes(dataclasses.replace(problem, pages=10**6, width=10**5))

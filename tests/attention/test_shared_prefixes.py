@@ -1,0 +1,67 @@
+"""Rows that list the same leading pages, which the kernels read once for all of them."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.cases import DECODE, FP16, every_option, make_case
+
+MANY = DECODE.but(rows=40, tokens=40)
+VERIFY = DECODE.but(rows=12, tokens=36, max_q_len=3)
+
+
+def without(options, name):
+    return {key: value for key, value in options.items() if key != name}
+
+
+CALLS = {
+    "decode": (MANY, {}),
+    "verify": (VERIFY, without(every_option(VERIFY, window=500), "alibi_slopes")),
+    "alibi": (VERIFY, without(every_option(VERIFY), "window")),
+    "fp8": (MANY.but(fp8=True, group=7, head_dim=128, page_size=64, dtype=FP16), {}),
+}
+
+
+def random_sharing(shape, seed, **options):
+    """Nested groups of any size, with idle rows among them and rows that end in the shared run."""
+    rng = np.random.default_rng(seed)
+    q_lens = rng.integers(1, shape.max_q_len + 1, shape.rows) * (rng.random(shape.rows) < 0.9)
+    kv_lens = rng.integers(rng.choice([3, 600]), shape.max_kv_len, shape.rows)
+    lengths, odds = np.array([0, 100, 128, 272, 530, 768]), rng.dirichlet([1, 1, 2, 2, 4, 2])
+    shared = [
+        (row, row - 1, rng.choice(lengths, p=odds) // shape.page_size)
+        for row in range(1, shape.rows)
+    ]
+    gain = rng.choice([1.0, 4.0])
+    return make_case(shape, kv_lens, q_lens, gain=gain, seed=seed, shared=shared, **options)
+
+
+@pytest.mark.parametrize(
+    "call", ["decode", *(pytest.param(call, marks=pytest.mark.slow) for call in list(CALLS)[1:])]
+)
+def test_random_sharing(attend, call):
+    shape, options = CALLS[call]
+    for seed in range(2 if attend.backend == "xla" else 16):
+        random_sharing(shape, seed, **options).verify(attend)
+
+
+def test_two_levels_with_a_sink_that_counts_once(attend_tiny):
+    shape = DECODE.but(rows=6, tokens=12, max_q_len=2, kv_heads=1, max_kv_len=512)
+    shared = [(1, 0, 27), (3, 0, 27), (4, 0, 9), (5, 0, 9)]
+    sinks = every_option(shape)["sinks"] + 4
+    case = make_case(
+        shape, [500, 440, 0, 300, 150, 200], [1, 2, 0, 2, 1, 1], shared=shared, sinks=sinks
+    )
+    case.verify(attend_tiny)
+
+
+def test_a_bad_row_harms_none_that_it_shares_with_and_the_bits_repeat(attend):
+    case = make_case(MANY, [700] * 40, shared=[(row, 0, 40) for row in range(1, 40)])
+    first = jax.device_get(case.run(attend))
+    for _ in range(20):
+        jax.tree.map(np.testing.assert_array_equal, case.run(attend), first)
+    case.q[3] = np.nan
+    case.pool[case.tables[5, 41]] = np.nan
+    case.tables[7, 20:] = 2**31 - 1
+    out, lse = jax.jit(lambda *args: attend(*args, return_lse=True))(case.q, case.pages, case.batch)
+    case.check(out, lse, tokens=case.tokens_of(*set(range(40)) - {3, 5, 7}))
