@@ -61,6 +61,9 @@ class HostTable:
     def num_free(self) -> int:
         return len(self._empty) + len(self._cached)
 
+    def pages_of(self, row: int) -> list[int]:
+        return self._rows[row]
+
     def find(self, keys: Sequence[bytes]) -> list[int]:
         """The published pages with these keys, up to the first that is missing."""
         pages = []

@@ -90,7 +90,7 @@ class Engine:
             if self._in_flight is None:
                 progress.stats.preemptions += self._scheduler.preempt()
             step = self._scheduler.plan()
-            finish = step and self._runner.dispatch(step, model, self._scheduler.table, progress)
+            finish = step and self._runner.dispatch(step, model, self._scheduler, progress)
             if self._in_flight is not None:
                 self._collect(*self._in_flight, progress)
             self._in_flight = (step, finish()) if step and finish and self.live else None
@@ -103,7 +103,8 @@ class Engine:
             stats.computed_tokens += sum(
                 counts if step.loops else (f.num_tokens for f in step.feeds)
             )
-            for (sequence, _, _, draws), drawn in zip(step.feeds, all_drawn, strict=True):
+            pairs = sorted(zip(step.feeds, all_drawn, strict=True), key=lambda x: x[0].sequence.id)
+            for (sequence, _, _, draws), drawn in pairs:
                 if draws and self.live.get(sequence.id) is sequence:
                     stats.generated_tokens += sequence.extend(drawn)
                     self._report(sequence)

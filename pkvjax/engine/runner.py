@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +16,7 @@ from pkvjax.decoding.model import FlatModel
 from pkvjax.engine import steps
 from pkvjax.engine.options import Kind, Processors, pack_history
 from pkvjax.engine.progress import Progress
-from pkvjax.engine.scheduler import Step
+from pkvjax.engine.scheduler import Scheduler, Step
 
 _CHANGES_AT_ONCE = 4096
 
@@ -26,6 +28,11 @@ class _State:
     last: steps.LastTokens
 
 
+class _Program(NamedTuple):
+    function: Any  # jitted
+    static: tuple[Hashable, ...]  # its first arguments
+
+
 class Runner:
     """Dispatches steps, and never waits for one. It makes the pools when they are needed."""
 
@@ -33,7 +40,8 @@ class Runner:
         self, sizes: TableSizes, vocab_size: int, new_cache: Callable[[], KVCache]
     ) -> None:
         self.sizes, self._vocab_size, self._new_cache = sizes, vocab_size, new_cache
-        self._compiled: set[Hashable] = set()
+        self._compiled: set[_Program] = set()
+        self._used: set[Hashable] = set()
         self._held: _State | None = None
 
     def allocate(self) -> _State:
@@ -69,31 +77,27 @@ class Runner:
         return KVCache(state.layers, snapshot)
 
     def dispatch(
-        self, step: Step, model: FlatModel, table: HostTable, progress: Progress
+        self, step: Step, model: FlatModel, scheduler: Scheduler, progress: Progress
     ) -> Callable[[], steps.Result]:
         """Starts the model on a step, and returns a function that starts whatever is left of it.
 
         Call that after reading the tokens of the step before, which the sampler may need.
         """
         sizes, state, shape = self.sizes, self.allocate(), step.shape
-        sequences = [feed.sequence for feed in step.feeds]
-        requests = [sequence.request for sequence in sequences]
-        kind = Kind.of(requests, self._vocab_size)
-        self._send_changes(table, progress)
-        inputs = (
-            model,
-            state.layers,
-            state.block_tables,
-            state.last,
-            steps.pack(step, sizes.max_seqs),
-        )
+        self._send_changes(scheduler.table, progress)
+        if (program := self._program(step)) not in self._compiled:
+            self._compile([step, *scheduler.forecast()], model, progress)
+        with self._first_use(program, progress):
+            state.layers, *outputs = program.function(
+                *program.static, *self._arguments(step, model)
+            )
         if step.loops:
-            with self._first_use((shape, kind), progress, str(shape)):
-                state.layers, state.last, result = steps.decode_loop(sizes, shape, kind, *inputs)
+            state.last, result = outputs
             result.copy_to_host_async()
             return lambda: result
-        with self._first_use(shape, progress, str(shape)):
-            state.layers, logits, rows = steps.forward(sizes, shape, *inputs)
+        sequences = [feed.sequence for feed in step.feeds]
+        requests = [sequence.request for sequence in sequences]
+        kind, (logits, rows) = Kind.of(requests, self._vocab_size), outputs
 
         def draw() -> steps.Result:
             history = pack_history(sequences, shape.rows, sizes.max_seq_len)
@@ -108,6 +112,32 @@ class Runner:
 
         return draw
 
+    def _program(self, step: Step) -> _Program:
+        if not step.loops:
+            return _Program(steps.forward, (self.sizes, step.shape))
+        kind = Kind.of([feed.sequence.request for feed in step.feeds], self._vocab_size)
+        return _Program(steps.decode_loop, (self.sizes, step.shape, kind))
+
+    def _arguments(self, step: Step, model: FlatModel) -> tuple[Any, ...]:
+        state, packed = self.allocate(), steps.pack(step, self.sizes.max_seqs)
+        return model, state.layers, state.block_tables, state.last, packed
+
+    def _compile(self, wanted: list[Step], model: FlatModel, progress: Progress) -> None:
+        """Compiles the model for several steps at once. Only tracing needs Python's lock."""
+        programs = {self._program(step): step._replace(feeds=[]) for step in wanted}
+        programs = {each: step for each, step in programs.items() if each not in self._compiled}
+        jax.block_until_ready(self._arrays())
+        with progress.compiling(", ".join(str(step.shape) for step in programs.values())):
+            pool = ThreadPoolExecutor(len(programs))
+            futures = [
+                pool.submit(function.lower(*static, *self._arguments(step, model)).compile)
+                for (function, static), step in programs.items()
+            ]
+            pool.shutdown(wait=False)  # so that an interrupt need not wait for them
+            for future in futures:
+                future.result()
+        self._compiled.update(programs)
+
     def _send_changes(self, table: HostTable, progress: Progress) -> None:
         changes, state = table.take_changes(), self.allocate()
         padding = (0, 0), (0, -changes.shape[1] % _CHANGES_AT_ONCE)
@@ -118,11 +148,11 @@ class Runner:
                 state.block_tables = steps.set_entries(state.block_tables, some)
 
     def _first_use(
-        self, program: Hashable, progress: Progress, name: str | None = None
+        self, program: Hashable, progress: Progress
     ) -> contextlib.AbstractContextManager[None]:
-        """Counts the first dispatch of a program as its compilation."""
-        if program in self._compiled:
+        """Counts a program's first dispatch, which loads it and may compile it, as compiling."""
+        if program in self._used:
             return contextlib.nullcontext()
         jax.block_until_ready(self._arrays())
-        self._compiled.add(program)
-        return progress.compiling(name)
+        self._used.add(program)
+        return progress.compiling(None)

@@ -102,10 +102,28 @@ class Scheduler:
         num_tokens = sum(feed.num_tokens for feed in feeds)
         if num_tokens > len(feeds):
             return Step(self._buckets.prefill(num_tokens), feeds, loops=False)
+        # Attention reads a prefix once only for rows that are next to each other.
+        feeds.sort(key=lambda feed: self.table.pages_of(feed.sequence.row))
         shape = self._buckets.decode(len(feeds), self._most_at_once)
-        if not self._cost.loop_pays or any(needs_history(f.sequence.request) for f in feeds):
+        if not self._can_loop([feed.sequence for feed in feeds]):
             return Step(shape, feeds, loops=False)
         return Step(shape, self._lengthened(feeds, shape), loops=True)
+
+    def forecast(self) -> list[Step]:
+        """Steps of the shapes that the sequences will probably need, to compile early."""
+        sequences = [*self._running, *itertools.islice(self._waiting, len(self._free_rows))]
+        steps = []
+        if sum(sequence.num_unfed - 1 for sequence in sequences) > self._buckets.tokens[-1]:
+            steps += [Step(self._buckets.prefill(size), [], False) for size in self._buckets.tokens]
+        if decoding := [s for s in sequences if s.request.max_new_tokens > max(s.num_drawn, 1)]:
+            counts = (min(rows, len(decoding)) for rows in self._buckets.rows)
+            feeds = [Feed(sequence, 0, 0, False) for sequence in decoding]
+            for shape in dict.fromkeys(self._buckets.decode(n, self._most_at_once) for n in counts):
+                steps.append(Step(shape, feeds, self._can_loop(decoding)))
+        return steps
+
+    def _can_loop(self, sequences: list[Sequence]) -> bool:
+        return self._cost.loop_pays and not any(needs_history(s.request) for s in sequences)
 
     def _decoding(self) -> list[Sequence]:
         return [

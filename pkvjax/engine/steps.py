@@ -37,6 +37,20 @@ Result = Int[Array, "steps rows fields"]
 _NO_TOKEN = -1
 
 
+_OPTIONS = {
+    # Timing candidates for each matmul adds seconds to a compilation, and what it picks is no
+    # faster than cuBLAS's own choice.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    # XLA's default and WHILE. As a node of the CUDA graph, a loop need not stop at the host after
+    # each step. One that holds collectives still does.
+    "xla_gpu_enable_command_buffer": (
+        "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+    ),
+}
+_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
+
+
 class Rows(NamedTuple):
     """What the device is told of each feed. Padding has an id past the cache's rows."""
 
@@ -112,7 +126,7 @@ def _draw(
     return jnp.where(ends, _NO_TOKEN, token), jnp.concatenate(fields, axis=1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="layers")
+@functools.partial(_jit, static_argnums=(0, 1), donate_argnames="layers")
 def forward(
     sizes: TableSizes,
     shape: Shape,
@@ -132,7 +146,7 @@ def forward(
     return layers, logits, rows
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="last")
+@functools.partial(_jit, static_argnums=0, donate_argnames="last")
 def draw(
     kind: Kind,
     logits: Logits,
@@ -157,7 +171,7 @@ class _Loop(NamedTuple):
     result: Result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames=("layers", "last"))
+@functools.partial(_jit, static_argnums=(0, 1, 2), donate_argnames=("layers", "last"))
 def decode_loop(
     sizes: TableSizes,
     shape: Shape,
