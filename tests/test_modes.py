@@ -18,7 +18,7 @@ from tests.cache.rows import append, assert_holds, new_cache
 from tests.cases import BF16, FP8, Shape, every_option, make_case
 from tests.models import tiny
 from tests.models.driving import teacher_forced
-from tests.modes import in_each_mode, strict, x64
+from tests.modes import in_each_mode
 
 slow = pytest.mark.slow
 SHAPE = Shape(rows=3, tokens=24, max_q_len=24, max_kv_len=48, head_dim=16)
@@ -74,7 +74,7 @@ def test_writes_copies_and_swaps(mode, dtype):
     assert_unchanged(mode, operations)
 
 
-@pytest.mark.parametrize("mode", [x64, strict], ids=["x64", "strict"])
+@in_each_mode
 def test_a_cache_forks_and_swaps_its_rows(mode):
     with mode():
         cache = append(new_cache(), [1, 2, 3, 4, 5]).fork([0, 0, 2, 3])
@@ -82,8 +82,17 @@ def test_a_cache_forks_and_swaps_its_rows(mode):
         assert_holds(cache.swap_in(saved, 2), [1, 2, 3, 4, 5, 6], [], [1, 2, 3, 4, 5, 7])
 
 
+@in_each_mode
+def test_a_cache_shares_prefixes_and_truncates(mode):
+    tokens = np.tile(np.arange(1, 10), (4, 1))
+    with mode():
+        cache = append(new_cache(), list(range(1, 10))).publish(tokens, [9, 0, 0, 0])
+        cache = cache.attach(tokens, [0, 9, 0, 0]).truncate([6, 8, 0, 0])
+        assert_holds(cache.clear_prefixes(), [1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7, 8])
+
+
 @slow
-@pytest.mark.parametrize("mode", [x64, strict], ids=["x64", "strict"])
+@in_each_mode
 @pytest.mark.parametrize("family", ["llama2", "gemma2"])
 def test_a_model_decodes_and_scores(mode, family):
     config = tiny.references()[family]["config"]

@@ -225,7 +225,7 @@ class KVCache:
         """Moves a row to pinned host memory. Returns the cache without it, and the row."""
         row = arguments.row(row, self.max_seqs)
         saved = save_row(self.layers, self._table, row)
-        return self.release(jnp.arange(self.max_seqs) == row), saved
+        return self.release(jnp.arange(self.max_seqs, dtype=jnp.int32) == row), saved
 
     def swap_in(
         self, saved: SwappedRow, row: int | Int[Array, ""], *, donate: bool = False

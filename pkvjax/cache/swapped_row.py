@@ -61,7 +61,7 @@ def _rounded(count: int) -> int:
 def _gather(
     layers: Layers, table: PageTable, row: Array, count: int, split: Split | None
 ) -> SwappedRow:
-    chosen = jnp.arange(table.lengths.size) == row
+    chosen = jnp.arange(table.lengths.size, dtype=jnp.int32) == row
     length, written = (jnp.where(chosen, n, 0).max() for n in (table.lengths, table.written))
     ids = table.block_tables[row, :count]
     data = _end_to_end([pool.data for pool in layers], ids, split=split)
@@ -97,7 +97,7 @@ def restore_row(
 def _reserve(
     table: PageTable, length: Array, written: Array, epoch: Array, row: Array, count: int
 ) -> tuple[PageTable, Array, Failure]:
-    chosen = jnp.arange(table.lengths.size) == row
+    chosen = jnp.arange(table.lengths.size, dtype=jnp.int32) == row
     held = jnp.where(chosen, table.lengths, 0).max()
     occupied = failure_if(held > 0, Reason.ROW_IN_USE, row, held)
     table, failure = grow(table, jnp.where(chosen, length, 0), occupied)
@@ -110,7 +110,9 @@ def _reserve(
 def _deal_out(datas: list[Array], saved: Array, dst: Array) -> list[Array]:
     pages = len(saved) // len(datas)
     return [
-        put_pages(data, dst, take_pages(saved, layer * pages + jnp.arange(dst.size)))
+        put_pages(
+            data, dst, take_pages(saved, layer * pages + jnp.arange(dst.size, dtype=jnp.int32))
+        )
         for layer, data in enumerate(datas)
     ]
 

@@ -93,7 +93,7 @@ def at_pages(per_page: Array, ids: Array, values: Array | int, op: str = "set") 
 
 def _pop(table: PageTable, count: Array) -> PageTable:
     """Takes `count` pages off the stack. Forgetting their keys is all that eviction is."""
-    place = jnp.arange(table.num_pages)
+    place = jnp.arange(table.num_pages, dtype=jnp.int32)
     taken = (place >= table.num_free - count) & (place < table.num_free)
     published = at_pages(table.published, jnp.where(taken, table.free, -1), False)
     return replace(table, num_free=table.num_free - count, published=published)
@@ -162,7 +162,7 @@ def extend(
 ) -> tuple[PageTable, Batch, Failure]:
     """Grows the rows for a batch of the given sizes, which after a failure is all padding."""
     q_lens = jnp.maximum(q_lens, 0)
-    total, longest = q_lens.sum(), q_lens.max()
+    total, longest = q_lens.sum(dtype=jnp.int32), q_lens.max()
     # Tokens that the batch cannot carry would be counted in the row but never written.
     veto = first_failure(
         failure_if(total > num_tokens, Reason.NUM_TOKENS, total, num_tokens),
@@ -210,7 +210,8 @@ def rearrange(table: PageTable, parents: Array, limits: Array) -> tuple[PageTabl
     # Of the rows that want a page, one keeps it, by preference the row that had it. None does if
     # the page is published or is a full page of some row.
     claims = jnp.where(parents == rows, rows + rows.size, rows)
-    best = at_pages(jnp.where(table.published, 2 * rows.size, -1), full, 2 * rows.size)
+    barred = jnp.int32(2 * rows.size)
+    best = at_pages(jnp.where(table.published, barred, -1), full, barred)
     best = at_pages(best, tails, claims, "max")
     copied = (tails >= 0) & (best[tails] != claims)
 
@@ -218,7 +219,7 @@ def rearrange(table: PageTable, parents: Array, limits: Array) -> tuple[PageTabl
     new = relist(table, kept, lengths, jnp.minimum(table.written[parents], lengths))
     total = copied.sum(dtype=jnp.int32)
     failure = failure_if(total > new.num_free, Reason.PAGES, total, new.num_free)
-    fresh = _from_top(new, jnp.cumsum(copied) - 1)
+    fresh = _from_top(new, jnp.cumsum(copied, dtype=jnp.int32) - 1)
     block_tables = jnp.where(is_tail & copied[:, None], fresh[:, None], kept)
     new = replace(_pop(new, total), block_tables=block_tables)
 

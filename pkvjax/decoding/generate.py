@@ -127,7 +127,7 @@ def _generate(
     logits, cache = request.prefill(cache)
     active = jnp.repeat(request.prompt_lens > 0, n)
     if n > 1:
-        own = jnp.arange(cache.max_seqs)
+        own = jnp.arange(cache.max_seqs, dtype=jnp.int32)
         forks = jnp.pad(active, (0, cache.max_seqs - rows)) & ~failed(cache)
         cache = cache.fork(jnp.where(forks, own - own % n, own))
 

@@ -178,7 +178,8 @@ class CausalLM(nnx.Module):
         for layer, rotation in self._layers_at(batch.positions):
             x = _uncached_layer(layer, x, rotation, batch)
         logprobs = self.vocabulary.logprobs(x, targets.ravel()).reshape(rows, length)
-        return jnp.where(jnp.arange(1, length + 1)[None, :] < lengths[:, None], logprobs, 0.0)
+        is_scored = jnp.arange(1, length + 1, dtype=jnp.int32)[None, :] < lengths[:, None]
+        return jnp.where(is_scored, logprobs, 0.0)
 
     def _layers_at(self, positions: Int[Array, " tokens"]) -> list[tuple[DecoderLayer, Rotation]]:
         """Each layer with its RoPE tables, which are computed once for the layers sharing them."""

@@ -7,6 +7,7 @@ import pytest
 
 from pkvjax import OutOfPagesError, Sampling, beam_search, generate
 from tests.decoding.toy import NEW, PROMPTS, VOCAB, Toy, padded, toy, toy_cache, unpadded
+from tests.modes import in_each_mode
 
 MODEL = toy()
 GREEDY = [MODEL.greedy(prompt) for prompt in PROMPTS]
@@ -210,15 +211,11 @@ def test_banning_every_token_names_the_row():
 
 
 @pytest.mark.parametrize("decode", [sampled, searched])
-@pytest.mark.parametrize("mode", ["transfer_guard", "x64", "strict"])
+@in_each_mode
 def test_the_modes_of_jax_change_nothing(decode, mode):
     arguments = jax.device_put((MODEL, *padded(PROMPTS)))
     want = decode(*arguments, VOCAB).tokens
-    contexts = {
-        "transfer_guard": jax.transfer_guard("disallow"),
-        "x64": jax.enable_x64(True),
-        "strict": jax.numpy_dtype_promotion("strict"),
-    }
-    with contexts[mode]:
+    with mode(), jax.transfer_guard("disallow"):
         got = decode(*arguments, VOCAB).tokens
+    assert got.dtype == want.dtype
     np.testing.assert_array_equal(got, want)
