@@ -5,6 +5,8 @@ import threading
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -36,6 +38,7 @@ class LLM:
     notebook. With a `mesh`, or a model that has one, the weights and the pool are divided over it.
     """
 
+    @jax.transfer_guard("allow")  # loading the weights and making the pool are deliberate transfers
     def __init__(
         self,
         name_or_folder: Any,
@@ -65,6 +68,7 @@ class LLM:
             dtype=dtype,
             mesh=mesh,
             max_seq_len=max_seq_len,
+            cache_dtype=cache_dtype,
         )
         max_seq_len = max_seq_len or getattr(model, "max_context", None)
         if max_seq_len is None:
@@ -112,7 +116,7 @@ class LLM:
     @property
     def cache(self) -> KVCache:
         """The cache as it is now, to look at. The next step donates it."""
-        with self._lock:
+        with self._lock, jax.transfer_guard("allow"):
             return self._engine.cache
 
     @property
@@ -236,25 +240,30 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Queues what `generate` would run, and returns an id for each of its results, in order."""
-        with self._lock:
-            sequences = self._checker.sequences(
-                prompts,
-                max_new_tokens,
-                sampling,
-                n,
-                eos_ids,
-                seed,
-                stop,
-                top_logprobs,
-                chat_template_kwargs,
-            )
-            if not (self._pending or self._engine.live):
-                self._progress = Progress(notices=self._is_watched())
-            ids = [sequence.id for sequence in sequences]
-            with uninterrupted():
-                self._engine.add(sequences, self._inbox)
-                self._pending.update(ids)
-        return ids
+        ids: list[int] = []
+        try:
+            with self._lock:
+                sequences = self._checker.sequences(
+                    prompts,
+                    max_new_tokens,
+                    sampling,
+                    n,
+                    eos_ids,
+                    seed,
+                    stop,
+                    top_logprobs,
+                    chat_template_kwargs,
+                )
+                if not (self._pending or self._engine.live):
+                    self._progress = Progress(notices=self._is_watched())
+                ids = [sequence.id for sequence in sequences]
+                with uninterrupted():
+                    self._engine.add(sequences, self._inbox)
+                    self._pending.update(ids)
+            return ids
+        except KeyboardInterrupt:
+            self.cancel(ids)  # the caller never learnt of them
+            raise
 
     def step(self) -> list[tuple[int, Completion]]:
         """Does a bounded amount of work, and returns the id and result of each finished sample.
@@ -262,32 +271,37 @@ class LLM:
         A sample whose logits are NaN or ban every token raises a `FloatingPointError` that has its
         `id`. The others lose nothing, and the next call goes on with them.
         """
-        with self._lock:
-            if self._pending:
-                self._engine.step(self._progress)
-            done = [sequence for sequence in self._inbox.values() if sequence.is_done]
-            if failed := next((sequence for sequence in done if sequence.fault), None):
-                self.cancel(failed.id)
-                raise failed.error()
-            results = [(sequence.id, sequence.completion(self._tokenizer)) for sequence in done]
-            self._pending.difference_update(sequence.id for sequence in done)
-            self._inbox.clear()
-        return results
+        taken: dict[int, Sequence] = {}
+        try:
+            with self._lock:
+                if self._pending:
+                    self._engine.step(self._progress)
+                done = [sequence for sequence in self._inbox.values() if sequence.is_done]
+                failed = next((sequence for sequence in done if sequence.fault), None)
+                taken = {sequence.id: sequence for sequence in ([failed] if failed else done)}
+                self._forget(taken)
+                if failed:
+                    raise failed.error()
+                results = [(each.id, each.completion(self._tokenizer)) for each in done]
+            return results
+        except KeyboardInterrupt:
+            # The caller never got these, so the next step returns them.
+            self._inbox.update(taken)
+            self._pending.update(taken)
+            raise
 
     def cancel(self, ids: int | Iterable[int]) -> None:
         """Drops submitted samples and frees their pages. Ids no longer pending are ignored."""
-        ids = [
-            int_at_least("ids", each, 0) for each in (ids if isinstance(ids, Iterable) else [ids])
-        ]
+        given: Any = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
+        given = given if isinstance(given, Iterable) else [given]
+        ids = [int_at_least("ids", each, 0) for each in given]
         with self._lock:
             if ids and max(ids) >= self._checker.num_made:
                 raise ValueError(f"ids holds {max(ids)}, which is no id that submit has returned.")
             ids = [each for each in ids if each in self._pending]
             with uninterrupted():
                 self._engine.remove(ids)
-                self._pending.difference_update(ids)
-                for each in ids:
-                    self._inbox.pop(each, None)
+                self._forget(ids)
 
     def release_memory(self) -> None:
         """Frees the pool, for a trainer in this process. Whatever next needs it makes it again.
@@ -328,6 +342,11 @@ class LLM:
                     self._end_call()
         if call.error is not None:
             raise call.error
+
+    def _forget(self, ids: Iterable[int]) -> None:
+        for each in ids:
+            self._pending.discard(each)
+            self._inbox.pop(each, None)
 
     def _end_call(self) -> None:
         self._engine.remove(self._call.ids if self._call else ())

@@ -14,7 +14,7 @@ from pkvjax._checks import check_instance, int_at_least, is_concrete, positive_i
 from pkvjax.cache.host_table import TableSizes
 from pkvjax.cache.table import pages_for
 from pkvjax.decoding.sampler import processed
-from pkvjax.decoding.sampling import Sampling, as_pytree
+from pkvjax.decoding.sampling import LogitsProcessor, Sampling, as_pytree
 from pkvjax.engine.detokenizer import Detokenizer
 from pkvjax.engine.encoding import NO_TOKENIZER, encode, token_ids
 from pkvjax.engine.options import pack_settings
@@ -185,14 +185,22 @@ class Checker:
             )
         if sampling.process_logits is not None:
             # A function that cannot be traced would otherwise fail the step of other requests.
-            shapes = (
-                ((2, self.vocab_size), np.float32),
-                ((2, self.max_seq_len), np.int32),
-                ((2,), np.int32),
-            )
-            logits, tokens, lengths = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
-            _processed.eval_shape(logits, as_pytree(sampling.process_logits), tokens, lengths)
+            for rows in (1, self.sizes.max_seqs):
+                self._trace(name, sampling.process_logits, rows)
         return sampling
+
+    def _trace(self, name: str, process_logits: LogitsProcessor, rows: int) -> None:
+        logits = jax.ShapeDtypeStruct((rows, self.vocab_size), np.float32)
+        tokens = jax.ShapeDtypeStruct((rows, self.sizes.max_seq_len), np.int32)
+        lengths = jax.ShapeDtypeStruct((rows,), np.int32)
+        try:
+            _processed.eval_shape(logits, as_pytree(process_logits), tokens, lengths)
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                f"{name}.process_logits was traced with logits {logits.shape} and tokens "
+                f"{tokens.shape}. LLM gives it the rows of a step, so it must take any number."
+            )
+            raise
 
 
 _processed = jax.jit(processed)
