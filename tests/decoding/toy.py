@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from pkvjax import KVCache, paged_attention
 
@@ -61,6 +62,21 @@ class Toy(NamedTuple):
                 scores[token] -= presence_penalty + frequency_penalty * tokens.count(token)
             tokens.append(int(scores.argmax()))
         return tokens
+
+
+class FlaxToy(nnx.Module):
+    """The same, with weights that can be updated in place."""
+
+    spec = SPEC
+    vocab_size = VOCAB
+    max_context = 64
+
+    def __init__(self, weights):
+        self.by_token, self.by_position, self.head = (nnx.Param(jnp.array(x)) for x in weights)
+
+    def __call__(self, tokens, cache, batch):
+        weights = self.by_token[...], self.by_position[...], self.head[...]
+        return Toy(*weights)(tokens, cache, batch)
 
 
 def toy(seed=0):

@@ -7,9 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
-from pkvjax import LLM
+from pkvjax import LLM, CausalLM
 from tests.engine.tiny_llm import check_idle, compilations, tokens_of
 from tests.sharding.meshes import (
     AUTO,
@@ -41,6 +42,19 @@ def test_llm_reuses_prefixes_and_compiles_once(checkpoint, expected, caplog):
     assert compiled == [] and results[0].num_cached_tokens == 16
     assert heads_per_device(llm.cache.layers[0]) == 1
     check_idle(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_model_on_the_host_is_divided_again(checkpoint, expected, kind):
+    model = CausalLM.from_pretrained(checkpoint, mesh=cpu_mesh(kind, model=2))
+    with jax.transfer_guard("disallow"):
+        llm = LLM(jax.device_get(model), **SIZES)
+        assert tokens_of(llm.generate(TEXTS, **ENDS)) == expected
+        llm.release_memory()
+        llm.model = model
+        assert tokens_of(llm.generate(TEXTS, **ENDS)) == expected
+    assert heads_per_device(llm.cache.layers[0]) == 4
 
 
 def test_a_loaded_model_keeps_its_mesh(plain):

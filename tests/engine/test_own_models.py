@@ -1,0 +1,114 @@
+"""`LLM` runs whatever `generate` runs, wherever its weights are and in any of JAX's modes."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+from pkvjax import LLM, Sampling, generate
+from tests.decoding.toy import NEW, PROMPTS, SPEC, VOCAB, FlaxToy, Toy, padded, toy
+from tests.engine.tiny_llm import check_idle, check_logprobs, engine, tokens_of
+from tests.engine.toy_llm import MODEL, SIZES, add_bias
+from tests.models import tiny
+from tests.modes import in_each_mode
+
+GREEDY = [MODEL.greedy(prompt) for prompt in PROMPTS]
+
+
+class EquinoxToy(eqx.Module):
+    weights: Toy
+    # Leaves that are no arrays, and that would not work if they were traced.
+    finish: Callable = jnp.negative
+    negations: int = 2
+    name: str = "toy"
+    vocab_size: int = VOCAB
+
+    @property
+    def spec(self):
+        return SPEC
+
+    def __call__(self, tokens, cache, batch):
+        logits, cache = self.weights(tokens, cache, batch)
+        for _ in range(self.negations):
+            logits = self.finish(logits)
+        return logits, cache
+
+
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(lambda x: x, marks=pytest.mark.slow), EquinoxToy, FlaxToy],
+    ids=["plain", "Equinox", "Flax"],
+)
+def test_llm_equals_generate(make):
+    model = make(jax.device_put(MODEL))
+    llm = LLM(model, **SIZES)
+    out = generate(model, *padded(PROMPTS), max_new_tokens=NEW)
+    for _ in range(2):
+        results = llm.generate(PROMPTS, max_new_tokens=NEW)
+        assert tokens_of(results) == out.tokens.tolist() == GREEDY
+        np.testing.assert_allclose([r.logprobs for r in results], out.logprobs, atol=1e-4)
+    assert results[0].num_cached_tokens > 0
+    llm.model = make(jax.device_put(new := toy(1)))
+    assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == list(map(new.greedy, PROMPTS))
+
+
+def test_numpy_weights_may_change_in_place_between_calls():
+    llm = LLM(model := toy(), **SIZES)
+    assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == GREEDY
+    model.by_token[:] = toy(1).by_token
+    assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == list(map(model.greedy, PROMPTS))
+
+
+def test_what_an_own_model_lacks_is_named():
+    with pytest.raises(ValueError, match=r"Toy, has no max_context\. Pass max_seq_len"):
+        LLM(MODEL)
+    with pytest.raises(TypeError, match="has spec and vocab_size, got function"):
+        LLM(lambda tokens, cache, batch: None, max_seq_len=8)
+    with pytest.raises(ValueError, match="max_seq_len=64"):
+        LLM(FlaxToy(MODEL)).submit([1] * 60, max_new_tokens=5)
+    with pytest.raises(ValueError, match="architecture"):
+        LLM(EquinoxToy(MODEL), **SIZES).model = EquinoxToy(MODEL, negations=4)
+
+
+def test_a_model_that_was_fetched_to_the_host(model):
+    llm = engine(jax.device_get(model))
+    check_logprobs(model, llm.generate(PROMPTS, max_new_tokens=4))
+    check_idle(llm)
+
+
+def use_everything(make):
+    bias = jax.device_put(np.linspace(0, 1, make().model.vocab_size, dtype=np.float32))
+    rich = Sampling(
+        1.5, 5, 0.9, 0.1, repetition_penalty=1.2, process_logits=Partial(add_bias, bias)
+    )
+    llm = make()
+    results = llm.generate(PROMPTS, max_new_tokens=4, sampling=Sampling(1.0), eos_ids=[3])
+    llm.release_memory()
+    llm.model = make().model
+    results += llm.generate(PROMPTS, max_new_tokens=4, sampling=rich, top_logprobs=2)
+    repr(llm.cache)
+    return [(result.tokens, result.top_tokens) for result in results]
+
+
+@in_each_mode
+@pytest.mark.parametrize("kind", ["toy", pytest.param("llama", marks=pytest.mark.slow)])
+def test_the_modes_of_jax_change_nothing(mode, kind, model):
+    own = FlaxToy(MODEL)
+
+    def make():
+        return LLM(own, **SIZES) if kind == "toy" else engine(model)
+
+    want = use_everything(make)
+    with mode(), jax.transfer_guard("disallow"):
+        assert use_everything(make) == want
+
+
+def test_an_fp8_cache_with_large_key_biases_warns_at_once(tmp_path):
+    weights = tiny.tensors("qwen2")
+    weights["model.layers.0.self_attn.k_proj.bias"][0] = 168
+    with pytest.warns(UserWarning, match="biases of up to 168.*fp8"):
+        LLM(tiny.save(tmp_path, "qwen2", weights), num_pages=4, cache_dtype=jnp.float8_e4m3fn)

@@ -1,0 +1,115 @@
+"""Whatever else an open engine is asked to do, a request gets the result that it gets alone."""
+
+from collections import Counter
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.tree_util import Partial
+
+from pkvjax import Sampling
+from tests.decoding.toy import VOCAB, FlaxToy
+from tests.engine.tiny_llm import check_idle
+from tests.engine.toy_llm import MODEL, add_bias, drain, toy_llm
+
+ACTIONS = {
+    "submit": 14,
+    "step": 72,
+    "cancel": 4,
+    "generate": 2,
+    "assign": 2,
+    "update": 2,
+    "release": 2,
+    "look": 2,
+}
+STARTS = [[], [3, 1, 4, 1, 5], [3, 1, 4, 1, 5, 9, 2, 6, 5, 3]]
+
+
+def random_request(rng, every_mix):
+    """Each mix of options compiles a sampler, so without `every_mix` they come in sets."""
+    rich, penalised = rng.random(2) < [0.5, 0.3]
+
+    def has(usually):
+        return rng.random() < 0.3 if every_mix else usually
+
+    sampling = Sampling(
+        rng.choice([0, 0.7, 1.5]),
+        top_k=rng.integers(2, VOCAB) if has(rich or penalised) else None,
+        top_p=rng.uniform(0.6, 1) if has(rich or penalised) else None,
+        min_p=rng.uniform(0, 0.2) if has(rich) else None,
+        repetition_penalty=rng.uniform(1, 2) if has(penalised) else None,
+        presence_penalty=rng.uniform(-1, 1) if has(penalised) else None,
+        frequency_penalty=rng.uniform(0, 1) if has(penalised) else None,
+        process_logits=Partial(add_bias, jnp.float32(rng.normal(size=VOCAB)))
+        if has(penalised)
+        else None,
+    )
+    return {
+        "prompts": [
+            STARTS[rng.integers(3)] + rng.integers(VOCAB, size=rng.integers(1, 7)).tolist()
+        ],
+        "max_new_tokens": rng.choice([1, 3, 12, 40]),
+        "sampling": sampling,
+        "n": rng.choice([1, 1, 3]),
+        "seed": rng.integers(3),
+        "eos_ids": rng.integers(VOCAB, size=rng.choice([0, 0, 1])),
+        # The tokenizer's first tokens are the characters from "!" on.
+        "stop": ["".join(map(chr, 33 + rng.integers(VOCAB, size=2)))] * rng.integers(2),
+        "top_logprobs": rng.integers(1, 5) if has(rich or penalised) else 0,
+    }
+
+
+def assert_same(got, want):
+    for field in ("prompt_tokens", "tokens", "text", "finish_reason", "top_tokens"):
+        assert getattr(got, field) == getattr(want, field), field
+    np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-4)
+    np.testing.assert_allclose(got.top_logprobs or 0, want.top_logprobs or 0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("seed", "every_mix"),
+    [(0, False), (1, False), *(pytest.param(s, True, marks=pytest.mark.slow) for s in range(2, 6))],
+)
+def test_each_request_gets_what_it_gets_alone(folder, seed, every_mix):
+    rng = np.random.default_rng(seed)
+    llm = toy_llm(tokenizer=folder, prefix_caching=seed % 2 == 0)
+    alone = toy_llm(tokenizer=folder, prefix_caching=False)
+    wanted, seen, all_stats = {}, Counter(), {}
+
+    def check(finished):
+        for id_, result in finished:
+            assert_same(result, wanted.pop(id_))
+            seen.update([result.finish_reason, "reused" if result.num_cached_tokens else "new"])
+
+    for action in rng.choice(list(ACTIONS), 800, p=np.array([*ACTIONS.values()]) / 100):
+        seen[action] += bool(wanted)
+        if action == "submit" and len(wanted) < 8:
+            request = random_request(rng, every_mix)
+            wanted.update(zip(llm.submit(**request), alone.generate(**request), strict=True))
+        elif action == "step":
+            check(llm.step())
+        elif action == "cancel" and wanted:
+            llm.cancel(id_ := rng.choice(list(wanted)))
+            del wanted[id_]
+        elif action == "generate":
+            request = random_request(rng, every_mix)
+            for pair in zip(llm.generate(**request), alone.generate(**request), strict=True):
+                assert_same(*pair)
+        elif action == "assign":
+            llm.model = FlaxToy(MODEL)
+        elif action == "update":
+            nnx.update(llm.model, nnx.state(FlaxToy(MODEL)))
+        elif action == "release":
+            llm.release_memory()
+        elif action == "look":
+            cache = llm.cache
+            listed = set(np.ravel(cache.block_tables).tolist()) - {-1}
+            assert len(listed) + int(cache.num_free_pages) == cache.num_pages
+        assert llm.num_pending == len(wanted)
+        all_stats[id(llm.stats)] = llm.stats
+    check(drain(llm).items())
+    assert not wanted
+    check_idle(llm)
+    assert all(seen[event] for event in (*ACTIONS, "stop", "length", "reused"))
+    assert sum(stats.preemptions for stats in all_stats.values()) > 0
