@@ -5,7 +5,7 @@ A tile is a run of those numbers, so K and V are read once for a whole group of 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,12 @@ def piece_size(problem: Problem, tiling: Tiling) -> int:
 def slot_size(problem: Problem, tiling: Tiling) -> int:
     """The most queries of an item, which a slot of the workspace has room for."""
     return tiling.queries if tiling.prefix_levels else min(tiling.queries, problem.max_queries)
+
+
+def _as_table(fields: Any) -> Int32[Array, "lines fields"]:
+    # Fused into the stack, each field would compute by itself all that it depends on.
+    columns = jax.lax.optimization_barrier(jnp.broadcast_arrays(*jax.tree.leaves(fields)))
+    return jnp.stack(columns, axis=1).astype(jnp.int32)
 
 
 class Item(NamedTuple):
@@ -48,7 +54,7 @@ class Item(NamedTuple):
         return cls(*(table[line, column] for column in range(len(cls._fields))))
 
     def table(self) -> Int32[Array, "lines fields"]:
-        return jnp.stack(jnp.broadcast_arrays(*self), axis=1).astype(jnp.int32)
+        return _as_table(self)
 
     def steps(self, tiling: Tiling) -> Ints:
         """The number of KV tiles. An item without keys has one, wholly masked."""
@@ -89,7 +95,7 @@ class Combine(NamedTuple):
         return cls(Item.read(table, line), tuple(sources))
 
     def table(self) -> Int32[Array, "lines fields"]:
-        return jnp.stack(jnp.broadcast_arrays(*jax.tree.leaves(self)), axis=1).astype(jnp.int32)
+        return _as_table(self)
 
     def place(self, index: Ints, slot_size: int) -> Ints:
         """Where the `index`-th of all the partial results starts, or -1 past the last."""

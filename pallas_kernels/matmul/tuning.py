@@ -60,3 +60,23 @@ def choose_gemm(
     # Memory is fastest when each row of the matrix is read in long runs.
     depth = max(depth for depth in _DEPTHS if inputs % (depth * splits) == 0 and stages(depth) >= 3)
     return GemmTiling(columns, splits, depth, stages(depth))
+
+
+GATED_DEPTH = 64  # inputs in a step
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedTiling:
+    """The tile sizes and the launch of one gated GEMM."""
+
+    consumers: int  # warpgroups of a thread block, each with its own tokens
+    cluster: int  # thread blocks that share the rows of the matrix
+    columns: int  # of the result
+    stages: int  # steps in shared memory
+    clusters: int  # that run at once
+
+
+def gated_tiling(consumers: int, cluster: int, columns: int, target: Target) -> GatedTiling:
+    stage_bytes = 2 * GATED_DEPTH * (consumers * MMA_ROWS + 2 * columns)
+    stages = min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, 8)
+    return GatedTiling(consumers, cluster, columns, stages, target.multiprocessors // cluster)
