@@ -125,7 +125,7 @@ def dense(work: Workload) -> Iterator[float]:
                 )
                 x = layer.attention.out(attend(q, *new[-1], position), residual=x)
                 x = layer.mlp(x, norm=layer.mlp_norm, residual=x)
-            return model.vocabulary.last_logits(x, jnp.ones_like(tokens)).argmax(axis=1), new
+            return model.vocabulary.logits_at(x, jnp.arange(len(x))).argmax(axis=1), new
 
         return jax.lax.fori_loop(work.start, length, step, state)
 

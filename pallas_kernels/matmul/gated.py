@@ -26,16 +26,16 @@ from pallas_kernels.common.modes import default_dtypes
 from pallas_kernels.common.target import MMA_ROWS
 from pallas_kernels.common.types import Ref
 from pallas_kernels.matmul.fusion import Fusion
-from pallas_kernels.matmul.tuning import GATED_DEPTH, GatedTiling
+from pallas_kernels.matmul.tuning import GATED_DEPTH, GATED_TOKENS, GatedTiling
 
 # Tiles are taken in bands of this many tokens, which then stay in L2 while the matrix goes by.
 _BAND_TOKENS = 2048
-# By the number of consumers: a thread's registers in a consumer and in the producer.
-_REGISTERS = {2: (232, 40), 3: (160, 32)}
+_CONSUMERS = GATED_TOKENS // MMA_ROWS
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 
 
 class _Shared(NamedTuple):
-    x: Ref  # [stages, consumers * MMA_ROWS, depth]
+    x: Ref  # [stages, GATED_TOKENS, depth]
     matrix: Ref  # [stages, 2 * columns, depth]: the gates, and then their values
     full: Ref
     empty: Ref
@@ -49,13 +49,11 @@ def run(
     matrix: Float[Array, "rows inputs"],
 ) -> Float[Array, "tokens outputs"]:
     (tokens, inputs), outputs = x.shape, len(matrix) // 2
-    consumers, columns, stages, depth = tiling.consumers, tiling.columns, tiling.stages, GATED_DEPTH
-    rows, steps = consumers * MMA_ROWS, inputs // depth
+    rows, columns, stages, depth = GATED_TOKENS, tiling.columns, tiling.stages, GATED_DEPTH
+    steps = inputs // depth
     tiles_down, tiles_across = pl.cdiv(tokens, rows * tiling.cluster), outputs // columns
     clusters = min(tiles_down * tiles_across, tiling.clusters)
     band = max(_BAND_TOKENS // (rows * tiling.cluster), 1)
-    # With four warpgroups, one instruction may not have the registers of both halves.
-    width = columns if consumers > 2 else 2 * columns
     collective = "member" if tiling.cluster > 1 else None
 
     def locate(turn: Ints) -> tuple[Ints, Ints]:
@@ -104,25 +102,21 @@ def run(
 
         @pl.loop(0, turns)
         def _(turn: Ints) -> None:
-            def multiply(*totals: Ref) -> list[Array]:
+            def multiply(total: Ref) -> Array:
                 @pl.loop(turn * steps, (turn + 1) * steps)
                 def _(n: Ints) -> None:
                     stage = rem(n, stages)
                     plgpu.barrier_wait(shared.full.at[stage])
                     own = shared.x.at[stage, pl.ds(me * MMA_ROWS, MMA_ROWS)]
-                    for i, total in enumerate(totals):
-                        plgpu.wgmma(total, own, shared.matrix.at[stage, pl.ds(i * width, width)].T)
-                    plgpu.wgmma_wait(len(totals))
+                    plgpu.wgmma(total, own, shared.matrix.at[stage].T)
+                    plgpu.wgmma_wait(1)
                     pl.when(n > turn * steps)(lambda: release(n - 1))
 
-                return [total[...] for total in totals]
+                return total[...]
 
-            accumulator = plgpu.ACC((MMA_ROWS, width), jnp.float32)
-            totals = pl.run_scoped(multiply, *[accumulator] * (2 * columns // width))
-            if len(totals) == 1:
-                totals = [totals[0][:, :columns], totals[0][:, columns:]]
+            total = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, 2 * columns), jnp.float32))
             release((turn + 1) * steps - 1)
-            value = fusion.epilogue(totals, None, None)
+            value = fusion.epilogue([total[:, :columns], total[:, columns:]], None, None)
             first, across = locate(turn)
             token = row_numbers(MMA_ROWS, ACCUMULATOR) + (first + me * MMA_ROWS)
             ptx.scatter(out, token * tiles_across + across, value.astype(out.dtype), ACCUMULATOR)
@@ -131,22 +125,24 @@ def run(
         me = lax.axis_index("warpgroup")
         turns = cdiv(tiles_down * tiles_across - lax.axis_index("cluster"), clusters)
 
-        @pl.when(me < consumers)
+        @pl.when(me < _CONSUMERS)
         def _() -> None:
-            plgpu.set_max_registers(_REGISTERS[consumers][0], action="increase")
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
             consumer(out, shared, turns, me)
 
-        @pl.when(me == consumers)
+        @pl.when(me == _CONSUMERS)
         def _() -> None:
-            plgpu.set_max_registers(_REGISTERS[consumers][1], action="decrease")
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
             producer(x, matrix, shared, turns)
 
-    arrivals: dict[str, Any] = {"num_arrivals": consumers, "num_barriers": stages}
+    arrivals: dict[str, Any] = {"num_arrivals": _CONSUMERS, "num_barriers": stages}
     shared = _Shared(
         plgpu.SMEM((stages, rows, depth), x.dtype, transforms=swizzled(depth)),
         plgpu.SMEM((stages, 2 * columns, depth), x.dtype, transforms=swizzled(depth)),
         plgpu.Barrier(num_arrivals=3, num_barriers=stages),
-        plgpu.ClusterBarrier(collective_axes=(collective,), **arrivals) if collective else plgpu.Barrier(**arrivals),
+        plgpu.ClusterBarrier(collective_axes=(collective,), **arrivals)
+        if collective
+        else plgpu.Barrier(**arrivals),
     )
     out = plgpu.kernel(
         gated_gemm,
@@ -156,7 +152,7 @@ def run(
         grid_names=("cluster",),
         cluster=(tiling.cluster,),
         cluster_names=("member",),
-        num_threads=consumers + 1,
+        num_threads=_CONSUMERS + 1,
         thread_name="warpgroup",
         compiler_params=ptx.COMPILER_PARAMS,
     )(x, matrix.reshape(outputs, 2 * inputs))

@@ -1,4 +1,4 @@
-"""Tile sizes of the GEMM kernel, chosen from the shape of the call and the size of the GPU."""
+"""Tile sizes of the GEMM kernels, chosen from the shape of the call and the size of the GPU."""
 
 import dataclasses
 
@@ -33,13 +33,13 @@ def choose_gemm(
 
     def thread_blocks(cut: tuple[int, int]) -> int:
         columns, splits = cut
-        return outputs // columns * splits
+        return outputs // columns * splits * -(-tokens // MMA_ROWS)
 
     def cost(cut: tuple[int, int]) -> tuple[bool, int]:
         columns, splits = cut
         waves = -(-thread_blocks(cut) // target.multiprocessors)
         # The tokens come from L2, at about half the cost.
-        traffic = inputs // splits * (halves * columns + tokens // 2)
+        traffic = inputs // splits * (halves * columns + min(tokens, MMA_ROWS) // 2)
         return waves > 1, waves * (traffic + _WAVE_COST + (splits > 1) * _SPLIT_K_COST)
 
     # With larger clusters some multiprocessors stay empty.
@@ -62,21 +62,32 @@ def choose_gemm(
     return GemmTiling(columns, splits, depth, stages(depth))
 
 
-GATED_DEPTH = 64  # inputs in a step
+GATED_TOKENS, GATED_DEPTH = 128, 64  # in a thread block's tile, and the inputs in a step
+_TILE_COST = 32  # of a tile's epilogue and its share of reading the tokens, in columns
 
 
 @dataclasses.dataclass(frozen=True)
 class GatedTiling:
     """The tile sizes and the launch of one gated GEMM."""
 
-    consumers: int  # warpgroups of a thread block, each with its own tokens
     cluster: int  # thread blocks that share the rows of the matrix
+    clusters: int  # that run at once
     columns: int  # of the result
     stages: int  # steps in shared memory
-    clusters: int  # that run at once
 
 
-def gated_tiling(consumers: int, cluster: int, columns: int, target: Target) -> GatedTiling:
-    stage_bytes = 2 * GATED_DEPTH * (consumers * MMA_ROWS + 2 * columns)
+def choose_gated(tokens: int, inputs: int, outputs: int, target: Target) -> GatedTiling | None:
+    """The tiling whose waves end soonest, or None if no tiling suits the shape."""
+    cluster = 2 if tokens > GATED_TOKENS else 1
+    clusters, tiles_down = target.multiprocessors // cluster, -(-tokens // (cluster * GATED_TOKENS))
+
+    def cost(columns: int) -> int:
+        return -(-tiles_down * (outputs // columns) // clusters) * (columns + _TILE_COST)
+
+    widths = [columns for columns in range(32, 129, 16) if outputs % columns == 0]
+    if inputs % GATED_DEPTH or not widths:
+        return None
+    columns = min(widths, key=cost)
+    stage_bytes = 2 * GATED_DEPTH * (GATED_TOKENS + 2 * columns)
     stages = min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, 8)
-    return GatedTiling(consumers, cluster, columns, stages, target.multiprocessors // cluster)
+    return GatedTiling(cluster, clusters, columns, stages)

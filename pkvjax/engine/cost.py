@@ -23,6 +23,7 @@ _MOST_TOKENS_ON_A_CPU, _MOST_TOKENS = 256, 16_384
 _FAST_CAPABILITIES = ("8.0", "9.0", "10.0", "10.3")
 # XLA's attention is this much slower than the kernels, and true float32 than the tensor cores.
 _XLA_SLOWDOWN, _FLOAT32_SLOWDOWN = 6, 10
+_MOST_GAIN_FROM_SHARING = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +70,13 @@ class Cost:
             most_tokens,
         )
 
-    def loop_steps(self, rows: int, context: int) -> int:
-        """The decode steps for one dispatch, of `rows` rows that hold `context` tokens in all."""
+    def loop_steps(self, rows: int, context: int, stored: int) -> int:
+        """The decode steps for one dispatch of `rows` rows.
+
+        They see `context` tokens in all, which take the room of `stored` if they share pages.
+        """
+        # Shared pages are read once, or else found in L2, which is a few times as fast as memory.
+        context = max(min(context, stored), context // _MOST_GAIN_FROM_SHARING)
         matmuls = max(self.weights, rows * self.token)
         seconds = self.launches + matmuls + context * self.context_token
         return min(max(int(_LOOP_SECONDS / seconds), 1), MAX_LOOP_STEPS)
@@ -78,7 +84,7 @@ class Cost:
     @property
     def loop_pays(self) -> bool:
         """Whether any dispatch could have several steps."""
-        return self.loop_steps(1, 0) > 1
+        return self.loop_steps(1, 0, 0) > 1
 
     @property
     def step_tokens(self) -> int:

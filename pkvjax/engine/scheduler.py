@@ -189,7 +189,9 @@ class Scheduler:
         # A sample's first token should not wait for later ones.
         if not all(feed.draws and feed.sequence.num_drawn > 1 for feed in feeds):
             return feeds
-        more = self._cost.loop_steps(shape.rows, sum(s.num_fed for s in sequences)) - 1
+        context = sum(sequence.num_fed for sequence in sequences)
+        stored = (self.table.sizes.num_pages - self.table.num_free) * self._page_size
+        more = self._cost.loop_steps(shape.rows, context, stored) - 1
         if self._waiting:  # for a row or for pages, which the first to finish will free
             more = min(more, *(sequence.num_to_draw for sequence in sequences))
         while more and self._pages_for(sequences, more) > self.table.num_free:

@@ -67,14 +67,8 @@ class Attention(nnx.Module):
             return Projected(qkv, None, rotation)
         return Projected(qkv, (self.q_norm.weight[...], self.k_norm.weight[...]), rotation)
 
-    def _attend(
-        self,
-        q: Queries,
-        pages: KVPages,
-        batch: Batch,
-        over: tuple[str, ...] = (),
-        residual: Float[Array, "tokens hidden"] | None = None,
-    ) -> Float[Array, "tokens hidden"]:
+    def _attend(self, q: Queries, pages: KVPages, batch: Batch) -> Float[Array, "tokens heads"]:
+        """The heads' outputs side by side, as `out` takes them."""
         s = self.settings
         heads = paged_attention(
             q,
@@ -85,8 +79,7 @@ class Attention(nnx.Module):
             soft_cap=s.soft_cap,
             implementation=s.implementation,
         )
-        heads = heads.reshape(len(q), q.shape[1] * s.head_dim)
-        return project(self.out, heads, over, residual=residual)
+        return heads.reshape(len(q), q.shape[1] * s.head_dim)
 
 
 class PagedAttention(Attention):
@@ -167,10 +160,10 @@ class PagedAttention(Attention):
         q, k, v = split(self._project(x, rotation), self.settings.qk_norm)
         if isinstance(cache, KVCache) and layer is not None:
             written = cache.write(layer, k, v, batch)
-            return self._attend(q, written.layers[layer], batch), written
+            return project(self.out, self._attend(q, written.layers[layer], batch)), written
         if isinstance(cache, KVPages) and layer is None:
             pages = write_kv(cache, k, v, batch)
-            return self._attend(q, pages, batch), pages
+            return project(self.out, self._attend(q, pages, batch)), pages
         raise TypeError(
             "cache must be a KVCache with layer=, or a KVPages without; "
             f"got a {type(cache).__name__} and layer={layer}."

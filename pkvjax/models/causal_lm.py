@@ -32,6 +32,8 @@ from pkvjax.pages.batch import Batch, check_pages_exist
 from pkvjax.pages.pool import KVPages, with_data
 
 _SCORING_PAGE_SIZE = 16
+# In tokens. Skipping fewer in one layer would not repay compiling it apart.
+_WORTH_SKIPPING = 512
 
 
 class CausalLM(nnx.Module):
@@ -136,10 +138,15 @@ class CausalLM(nnx.Module):
             self._check_ids(np.asarray(tokens)[: np.asarray(batch.q_lens).sum()])
         check_pages_exist(batch, cache.layers[0], window=1)
         x = self.vocabulary.embed(tokens)
+        last = _last_tokens(batch)
         for index, (layer, rotation) in enumerate(self._layers_at(batch.positions)):
-            x, data = layer(x, rotation, cache.layers[index], batch)
+            # Of the last layer's outputs, only those that give logits are needed.
+            only = None
+            if index == len(self.layers) - 1 and len(x) >= len(last) + _WORTH_SKIPPING:
+                only, last = last, jnp.where(last < len(x), jnp.arange(len(last)), len(last))
+            x, data = layer(x, rotation, cache.layers[index], batch, only)
             cache = with_written(cache, index, with_data(cache.layers[index], data), batch)
-        return self.vocabulary.last_logits(x, batch.q_lens), cache
+        return self.vocabulary.logits_at(x, last), cache
 
     def score(
         self, tokens: Int[ArrayLike, "rows length"], lengths: Int[ArrayLike, " rows"]
@@ -262,6 +269,13 @@ def check_context(model: CausalLM, length: int, what: str) -> None:
 def check_cache_dtype(model: CausalLM, dtype: DTypeLike) -> None:
     """Warns, once for each model, of a cache that is too coarse for its keys."""
     model._architecture.key_bias.check(dtype)
+
+
+@jax.jit
+def _last_tokens(batch: Batch) -> Int[Array, " rows"]:
+    """The index of each row's last token, or one past the end for an idle row."""
+    ends = jnp.cumsum(jnp.maximum(batch.q_lens, 0), dtype=jnp.int32)
+    return jnp.where(batch.q_lens > 0, ends - 1, batch.num_tokens)
 
 
 _rotation = jax.jit(Rope.at, static_argnums=0)

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pkvjax._sharding import Split
 from pkvjax.models.attention import Attention
 from pkvjax.models.families import Architecture
-from pkvjax.models.layers import GatedMLP, Linear, RMSNorm, weight_specs
+from pkvjax.models.layers import GatedMLP, Linear, RMSNorm, project, weight_specs
 from pkvjax.models.qkv import Pool, split_and_write
 from pkvjax.models.rope import Rotation
 from pkvjax.pages.batch import Batch
@@ -51,15 +52,21 @@ class DecoderLayer(nnx.Module):
 
     @jax.jit
     def __call__(
-        self, x: Hidden, rotation: Rotation, pages: KVPages, batch: Batch
+        self,
+        x: Hidden,
+        rotation: Rotation,
+        pages: KVPages,
+        batch: Batch,
+        only: Int[Array, " some"] | None = None,
     ) -> tuple[Hidden, Pool]:
-        """The layer's output, and the data of `pages` with the new keys and values."""
+        """The output of all tokens or `only` some, and `pages.data` with all keys and values."""
+        arguments = self, x, rotation, pages, batch, only
         if self.mesh is None:
-            return self._run(x, rotation, pages, batch)
+            return DecoderLayer._run(*arguments)
         split = Split.of_mesh(self.mesh)
-        specs = self._weight_specs(split), P(), P(), split.head_specs(pages), P()
+        specs = self._weight_specs(split), P(), P(), split.head_specs(pages), P(), P()
         local = functools.partial(DecoderLayer._run, over=split.over)
-        return split.run(local, (self, x, rotation, pages, batch), specs, (P(), split.spec(2)))
+        return split.run(local, arguments, specs, (P(), split.spec(2)))
 
     def _weight_specs(self, split: Split) -> Any:
         for path in ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down"):
@@ -77,6 +84,7 @@ class DecoderLayer(nnx.Module):
         rotation: Rotation,
         pages: KVPages,
         batch: Batch,
+        only: Int[Array, " some"] | None,
         over: tuple[str, ...] = (),
     ) -> tuple[Hidden, Pool]:
         settings = self.attention.settings
@@ -84,15 +92,13 @@ class DecoderLayer(nnx.Module):
         q, data = split_and_write(
             projected, pages, batch, norm=settings.qk_norm, use_kernel=settings.use_kernels
         )
-        attend = functools.partial(self.attention._attend, q, with_data(pages, data), batch, over)
-        return self._finish(x, attend, over), data
-
-    def _finish(
-        self, x: Hidden, attend: Callable[..., Hidden], over: tuple[str, ...] = ()
-    ) -> Hidden:
-        x = _added(x, attend, self.attention_out_norm)
+        heads = self.attention._attend(q, with_data(pages, data), batch)
+        if only is not None:
+            x, heads = (jnp.take(each, only, axis=0, mode="clip") for each in (x, heads))
+        out = functools.partial(project, self.attention.out, heads, over)
+        x = _added(x, out, self.attention_out_norm)
         mlp = functools.partial(self.mlp, x, over, norm=self.mlp_norm)
-        return _added(x, mlp, self.mlp_out_norm)
+        return _added(x, mlp, self.mlp_out_norm), data
 
 
 def _added(x: Hidden, sublayer: Callable[..., Hidden], norm: RMSNorm | None) -> Hidden:

@@ -32,11 +32,10 @@ class Vocabulary(nnx.Module):
         return jnp.take(self.embedding[...], tokens, axis=0, mode="clip") * self.gain
 
     @jax.jit
-    def last_logits(
-        self, x: Float[Array, "tokens hidden"], q_lens: Int[Array, " rows"]
+    def logits_at(
+        self, x: Float[Array, "tokens hidden"], last: Int[Array, " rows"]
     ) -> Float[Array, "rows vocab"]:
-        """The logits after each row's last token, and zeros for an idle row."""
-        last = jnp.where(q_lens > 0, jnp.cumsum(jnp.maximum(q_lens, 0)) - 1, len(x))
+        """The logits after the tokens `last`, and zeros for an index past the end."""
         padded = x if len(x) else jnp.zeros((1, x.shape[1]), x.dtype)
         return self._logits(jnp.take(padded, last, axis=0, mode="fill", fill_value=0))
 

@@ -206,8 +206,8 @@ def test_steps_suit_the_model(billions, layers, loop_steps, step_tokens):
     h100 = type("Device", (), {"platform": "gpu", "compute_capability": "9.0", "core_count": 132})
     sizes = {"num_weights": billions * 1e9, "weight_bytes": billions * 2e9, "token_bytes": 2**17}
     cost = Cost.estimate(h100, None, num_layers=layers, has_kernels=True, **sizes)
-    assert cost.loop_steps(1, 500) in loop_steps and cost.step_tokens == step_tokens
-    assert cost.loop_steps(256, 256 * 4096) == 1
+    assert cost.loop_steps(1, 500, 512) in loop_steps and cost.step_tokens == step_tokens
+    assert cost.loop_steps(256, 256 * 4096, 256 * 4096) == 1
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
