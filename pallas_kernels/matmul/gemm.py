@@ -1,11 +1,11 @@
-"""The GEMM kernel: a few tokens times a large matrix, with a fused prologue and epilogue.
+"""The GEMM kernel: 2 to 64 tokens times a large matrix, with a fused prologue and epilogue.
 
 Such a matmul is bound by reading the matrix and by kernel launches. XLA launches a split-K GEMM, a
 reduction, and more kernels for the elementwise work on either side. This one kernel does it all.
 
-A thread block is one warpgroup, which both copies and computes, for some columns of the result and
-up to 64 tokens. With split-K, the thread blocks of a cluster divide the inputs, and each finishes a
-share of the columns. The only barrier object is `full`, at which the TMA copies of a stage arrive.
+A thread block is one warpgroup, which both copies and computes, for some columns of the result.
+With split-K, the thread blocks of a cluster divide the inputs, and each finishes a share of the
+columns. The only barrier object is `full`, at which the TMA copies of a stage arrive.
 """
 
 import dataclasses
@@ -65,7 +65,6 @@ class _Kernel:
     operands: _Operands
     out: Ref  # [tokens * outputs / share, share]
     shared: _Shared
-    first_token: Ints
     tile: Ints
     split: Ints
 
@@ -75,7 +74,7 @@ class _Kernel:
 
     def address(self, index: Ints, per_token: int, layout: ptx.Layout) -> Ints:
         """Each token's `index`-th row of an array that has `per_token` for each, or -1."""
-        token = row_numbers(MMA_ROWS, layout) + self.first_token
+        token = row_numbers(MMA_ROWS, layout)
         return jnp.where(token < self.tokens, token * per_token + index, -1)
 
     def fetch(self, step: Ints) -> None:
@@ -199,15 +198,14 @@ def run(
 
     def gemm(operands: _Operands, out: Ref, shared: _Shared) -> None:
         tile, split = lax.axis_index("tile"), lax.axis_index("split")
-        first = lax.axis_index("tokens") * MMA_ROWS
-        _Kernel(tiling, tokens, inputs, fusion, operands, out, shared, first, tile, split).run()
+        _Kernel(tiling, tokens, inputs, fusion, operands, out, shared, tile, split).run()
 
     out = plgpu.kernel(
         gemm,
         out_type=out_type,
         scratch_types=[shared],
-        grid=(outputs // tiling.columns, pl.cdiv(tokens, MMA_ROWS)),
-        grid_names=("tile", "tokens"),
+        grid=(outputs // tiling.columns,),
+        grid_names=("tile",),
         cluster=(tiling.splits,),
         cluster_names=("split",),
         compiler_params=ptx.COMPILER_PARAMS,

@@ -20,7 +20,7 @@ from pallas_kernels.matmul.fusion import Fusion
 
 _WARPS = 4  # in a thread block
 _PIECE = 256  # the numbers that a warp reads at once
-_LOADS = 4  # of weights that a thread has in flight
+_LOADS = 4  # of weights that a thread has in flight (twice as many with a gate)
 
 
 def takes(matrix: Array) -> bool:
@@ -34,7 +34,7 @@ def run(
     inputs, halves = x.size, fusion.halves
     # A warp has two rows for a gate, or to share the work of a norm.
     rows = 2 if halves == 2 or gain is not None else 1
-    pieces, at_once, outputs = inputs // _PIECE, _LOADS // rows, rows // halves
+    pieces, at_once, outputs = inputs // _PIECE, _LOADS * halves // rows, rows // halves
     layout = contiguous(_PIECE)
     per_warp = layout.reduce(1)
 

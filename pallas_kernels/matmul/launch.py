@@ -28,7 +28,7 @@ def choose_matmul(
     if gpu is None or not gpu.has_wgmma or target.why_not_this_jax():
         return None
     (tokens, inputs), outputs = x.shape, len(matrix) // fusion.halves
-    if not 0 < tokens <= target.MMA_ROWS or matrix.size < _SMALLEST_MATRIX:
+    if tokens == 0 or matrix.size < _SMALLEST_MATRIX:
         return None
     # XLA reports shapes that disagree. float16 could overflow before the norm's scale is applied.
     shapes = x.shape, (fusion.halves * outputs, inputs), (inputs,), (tokens, outputs)
@@ -36,8 +36,17 @@ def choose_matmul(
         if operand is not None and (operand.shape, operand.dtype) != (shape, jnp.bfloat16):
             return None
 
-    from pallas_kernels.matmul import gemm, gemv
+    from pallas_kernels.matmul import gated, gemm, gemv
 
+    if tokens > target.MMA_ROWS:
+        # Only with a gate is there anything to gain on cuBLAS. The norm must be applied already.
+        if fusion.activation is None or gain is not None or residual is not None:
+            return None
+        if (cut := tuning.choose_gated(tokens, inputs, outputs, gpu)) is None:
+            return None
+        return lambda x, matrix, *_: on_own_device(
+            functools.partial(gated.run, cut, fusion), x, matrix
+        )
     if tokens == 1 and gemv.takes(matrix):
         return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
     if tokens > 1 and (tiling := tuning.choose_gemm(tokens, inputs, outputs, fusion.halves, gpu)):

@@ -33,13 +33,13 @@ def choose_gemm(
 
     def thread_blocks(cut: tuple[int, int]) -> int:
         columns, splits = cut
-        return outputs // columns * splits * -(-tokens // MMA_ROWS)
+        return outputs // columns * splits
 
     def cost(cut: tuple[int, int]) -> tuple[bool, int]:
         columns, splits = cut
         waves = -(-thread_blocks(cut) // target.multiprocessors)
         # The tokens come from L2, at about half the cost.
-        traffic = inputs // splits * (halves * columns + min(tokens, MMA_ROWS) // 2)
+        traffic = inputs // splits * (halves * columns + tokens // 2)
         return waves > 1, waves * (traffic + _WAVE_COST + (splits > 1) * _SPLIT_K_COST)
 
     # With larger clusters some multiprocessors stay empty.

@@ -7,6 +7,7 @@ in the logits changes a draw only if two candidates nearly tie.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -77,7 +78,7 @@ def sample(
     log_total, fault = check_logits(logits)
     scores = processed(logits, options.process_logits, history.tokens, history.lengths)
     groups = _grouped(_penalised(scores, options, history))
-    maxima = groups.max(axis=2)
+    maxima = _by_group(jnp.max, groups)
     best = maxima.max(axis=1)
     if options.temperature is None or keys is None:
         group = _argmax(maxima)
@@ -93,8 +94,10 @@ def sample(
 def check_logits(logits: Logits) -> tuple[_PerRow, _Ids]:
     """Each row's log-sum-exp, and a fault if that is not finite, which costs no further pass."""
     groups = _grouped(logits)
-    best = groups.max(axis=2).max(axis=1)
-    log_total = best + jnp.log(jnp.exp(groups - best[:, None, None]).sum(axis=2).sum(axis=1))
+    best = _by_group(jnp.max, groups).max(axis=1)
+    log_total = best + jnp.log(
+        _by_group(jnp.sum, jnp.exp(groups - best[:, None, None])).sum(axis=1)
+    )
     return log_total, jnp.where(jnp.isfinite(log_total), 0, jnp.int32(Reason.MODEL_LOGITS))
 
 
@@ -179,7 +182,7 @@ class _Distribution:
 
     def draw(self, attempt: Array | int) -> _Ids:
         """A token in proportion to its weight, or at a temperature of 0 the first of the best."""
-        totals = self.weights().sum(axis=2)
+        totals = _by_group(jnp.sum, self.weights())
 
         def gumbel(key: Array) -> Array:
             # The default mode ends near 16, so a token that much behind would never win.
@@ -215,12 +218,12 @@ class _Distribution:
         kept = dataclasses.replace(in_top_k, min_p=options.min_p)
         if (top_p := options.top_p) is None:
             return kept.draw(0)
-        enough = top_p * in_top_k.weights().sum(axis=2).sum(axis=1)
+        enough = top_p * _by_group(jnp.sum, in_top_k.weights()).sum(axis=1)
 
         def retry(state: tuple[Array, _Ids, Bool[Array, " rows"]]) -> tuple[Array, Array, Array]:
             attempt, token, in_doubt = state
             ahead = dataclasses.replace(kept, cutoff=_Cutoff(_pick(scores, token), token - 1))
-            weight = ahead.weights().sum(axis=2).sum(axis=1)
+            weight = _by_group(jnp.sum, ahead.weights()).sum(axis=1)
             outside = in_doubt & (weight >= enough) & (weight > 0)
             return attempt + 1, jnp.where(outside, ahead.draw(attempt), token), outside
 
@@ -252,6 +255,11 @@ def _grouped(
 ) -> Float[Array, "rows groups size"]:
     padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % size)), constant_values=-jnp.inf)
     return padded.reshape(len(values), -1, size)
+
+
+def _by_group(reduce: Callable[..., Array], groups: Array) -> Float[Array, "rows groups"]:
+    """XLA would merge this with a reduction after it, and could then share no pass between two."""
+    return jax.lax.optimization_barrier(reduce(groups, axis=2))
 
 
 def _argmax(values: Float[Array, "rows n"]) -> _Ids:

@@ -34,8 +34,15 @@ def fused_matmul(
     import pallas_kernels  # slow to import, and of no use without a GPU
 
     eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
-    kernel = pallas_kernels.choose_matmul(pallas_kernels.Fusion(eps, offset, activation), *operands)
-    return plain(operands) if kernel is None else with_transforms_of(plain, kernel)(operands)
+    fusion = pallas_kernels.Fusion(eps, offset, activation)
+    if kernel := pallas_kernels.choose_matmul(fusion, *operands):
+        return with_transforms_of(plain, kernel)(operands)
+    if norm is not None and operands.gain is not None:
+        # The kernel for many tokens has no prologue.
+        normed = operands._replace(x=rms_norm(operands.x, operands.gain, norm), gain=None)
+        if activation and (kernel := pallas_kernels.choose_matmul(fusion, *normed)):
+            return with_transforms_of(plain, kernel)(normed)
+    return plain(operands)
 
 
 def matmul(

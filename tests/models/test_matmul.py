@@ -33,6 +33,9 @@ CALLS = {
     "one-token-norm": (1, 768, 2808, True, {"norm": Norm(1e-5)}),
     "one-token-gated": (1, 1280, 1024, False, {"norm": Norm(1e-6, 1.0), "activation": "silu"}),
     "odd-steps": (9, 576, 4800, False, {"norm": Norm(1e-5)}),
+    "many-in-one-tile": (65, 512, 2304, False, {"norm": Norm(1e-5), "activation": "silu"}),
+    "many-in-bands": (2500, 320, 3584, False, {"norm": Norm(1e-6, 1.0), "activation": "gelu_new"}),
+    "many-in-one-step": (130, 64, 16384, False, {"activation": "gelu"}),
 }
 # The gate and up matmuls of Llama 3 8B and Qwen3 8B, which take smaller cards several waves.
 LARGE_CALLS = {
@@ -179,7 +182,14 @@ def test_lowers_for_hopper():
 
 @in_each_mode
 def test_lowers_in_other_modes(mode):
-    calls = ("gated-split-k", "exact-gelu", "gated", "one-token-norm", "one-token-gated")
+    calls = (
+        "gated-split-k",
+        "exact-gelu",
+        "gated",
+        "one-token-norm",
+        "one-token-gated",
+        "many-in-bands",
+    )
 
     def some(operands):
         return [multiply(each) for multiply, each in zip(multiplies, operands, strict=True)]
