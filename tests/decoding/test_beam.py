@@ -52,6 +52,7 @@ def test_beams_equal_a_dense_search_for_any_end_tokens(penalty):
         assert_equals_dense(3, [eos, (eos + 5) % VOCAB], penalty)
 
 
+@pytest.mark.slow
 def test_beams_share_pages_and_leave_the_prompts_behind():
     # Unshared, these beams would take 40 pages.
     cache, _ = toy_cache(13, num_pages=34).extend([0] * 12 + [3])
@@ -60,10 +61,12 @@ def test_beams_share_pages_and_leave_the_prompts_behind():
     assert out.cache.num_free_pages == 34 - 7
 
 
+@pytest.mark.slow
 def test_more_beams_than_continuations():
     assert_equals_dense(VOCAB + 2, count=1)
 
 
+@pytest.mark.slow
 def test_running_out_of_pages_is_reported():
     search = functools.partial(beam_search, max_new_tokens=NEW, num_beams=3)
     out = jax.jit(search)(MODEL, *padded(PROMPTS), cache=toy_cache(9, num_pages=10))

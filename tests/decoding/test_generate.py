@@ -25,7 +25,7 @@ def assert_logprobs_are_the_models(out, prompts):
         np.testing.assert_allclose(logprobs, want, atol=1e-4)
 
 
-@pytest.mark.parametrize("max_batch_tokens", [2048, 4])
+@pytest.mark.parametrize("max_batch_tokens", [2048, pytest.param(4, marks=pytest.mark.slow)])
 def test_greedy_equals_the_dense_model(max_batch_tokens):
     tokens, out = run(max_batch_tokens=max_batch_tokens)
     assert tokens == GREEDY
@@ -33,6 +33,7 @@ def test_greedy_equals_the_dense_model(max_batch_tokens):
     assert out.cache.lengths.tolist() == [len(prompt) + NEW - 1 for prompt in PROMPTS]
 
 
+@pytest.mark.slow
 def test_a_row_stops_at_an_end_token_and_gives_up_its_pages():
     seen = set()
     for eos in range(VOCAB):
@@ -44,6 +45,7 @@ def test_a_row_stops_at_an_end_token_and_gives_up_its_pages():
     assert {1, NEW} < seen
 
 
+@pytest.mark.slow
 def test_a_conversation_continues_in_the_cache():
     eos = GREEDY[0][2]
     options = {"eos_ids": [eos], "keep_finished": True}
@@ -58,6 +60,7 @@ def test_a_conversation_continues_in_the_cache():
     np.testing.assert_array_equal(out.cache.block_tables[3], cache.block_tables[3])
 
 
+@pytest.mark.slow
 def test_samples_share_their_prompt_and_ignore_their_neighbours():
     keys = jax.random.split(jax.random.key(0), 3)
     options = {"n": 4, "sampling": Sampling(2.0, top_p=0.95), "cache": toy_cache(12)}
@@ -69,6 +72,7 @@ def test_samples_share_their_prompt_and_ignore_their_neighbours():
     assert moved[4:] == tokens[8:] + tokens[:4]
 
 
+@pytest.mark.slow
 def test_one_key_gives_each_row_its_own_stream_and_new_values_do_not_recompile(caplog):
     options = {"sampling": Sampling(2.0), "n": 2, "prompts": [PROMPTS[0]] * 3}
     tokens, _ = run(key=jax.random.key(1), **options)
@@ -80,6 +84,7 @@ def test_one_key_gives_each_row_its_own_stream_and_new_values_do_not_recompile(c
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_hook_sees_what_was_generated():
     def never_repeat(logits, tokens, lengths):
         real = jnp.arange(NEW)[None] < lengths[:, None]
@@ -91,6 +96,7 @@ def test_the_hook_sees_what_was_generated():
     assert_logprobs_are_the_models(out, PROMPTS)
 
 
+@pytest.mark.slow
 def test_running_out_of_pages_raises_or_stops_every_row():
     with pytest.raises(OutOfPagesError, match="max_seq_len=40"):
         run(cache=toy_cache(4).extend([35, 0, 0, 0])[0], eos_ids=[0], keep_finished=True)
@@ -124,6 +130,7 @@ def searched(model, prompts, lengths, value, cache=None):
 
 
 @pytest.mark.parametrize("decode", [sampled, searched])
+@pytest.mark.slow
 def test_one_compilation_with_no_callback_and_no_copy_of_the_cache(decode):
     traces = []
 
@@ -170,6 +177,7 @@ def test_bad_arguments_are_named(changes, message):
         generate(MODEL, **options)
 
 
+@pytest.mark.slow
 def test_penalties_follow_their_definitions():
     penalties = {"repetition_penalty": 1.7, "presence_penalty": 0.4, "frequency_penalty": 0.3}
     tokens, out = run(sampling=Sampling(**penalties), n=2)
@@ -179,6 +187,7 @@ def test_penalties_follow_their_definitions():
 
 
 @pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+@pytest.mark.slow
 def test_any_kind_of_key_keeps_rows_apart(kind):
     keys, order = jax.random.split(jax.random.key(0, impl=kind), 3), np.array([2, 0, 1])
     tokens, _ = run(key=keys, sampling=Sampling(2.0))
@@ -187,6 +196,7 @@ def test_any_kind_of_key_keeps_rows_apart(kind):
 
 
 @pytest.mark.parametrize("decode", [sampled, searched])
+@pytest.mark.slow
 def test_nan_logits_raise_or_stop_only_their_row(decode):
     """Only the first prompt's rows reach position 12."""
     by_position = MODEL.by_position.copy()
@@ -212,6 +222,7 @@ def test_banning_every_token_names_the_row():
 
 @pytest.mark.parametrize("decode", [sampled, searched])
 @in_each_mode
+@pytest.mark.slow
 def test_the_modes_of_jax_change_nothing(decode, mode):
     arguments = jax.device_put((MODEL, *padded(PROMPTS)))
     want = decode(*arguments, VOCAB).tokens

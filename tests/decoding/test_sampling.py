@@ -30,6 +30,11 @@ def scattered(logits):
     return wide
 
 
+def slow(*case):
+    """Each set of options compiles a sampler of its own."""
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def distribution(logits, temperature, top_k=None, top_p=None, min_p=None):
     order = np.argsort(-logits, kind="stable")[:top_k]
     probs = np.exp(logits[order].astype(float) / temperature)
@@ -44,16 +49,16 @@ def distribution(logits, temperature, top_k=None, top_p=None, min_p=None):
         (LOGITS, {"temperature": 1}),
         (LOGITS, {"temperature": 2.5}),
         (np.where(LOGITS > 1.5, -np.inf, LOGITS), {"temperature": 1}),
-        (LOGITS, {"temperature": 1, "top_k": 3}),
-        (LOGITS, {"temperature": 1, "top_k": 100}),
-        (LOGITS, {"temperature": 1, "top_p": 0.8}),
-        (LOGITS, {"temperature": 0.5, "top_p": 0.8}),
-        (LOGITS, {"temperature": 1, "top_p": 1}),
-        (0 * LOGITS, {"temperature": 1, "top_p": 0.3}),
-        (LOGITS, {"temperature": 1, "min_p": 0.2}),
-        (0 * LOGITS, {"temperature": 1, "top_k": 3}),
+        slow(LOGITS, {"temperature": 1, "top_k": 3}),
+        slow(LOGITS, {"temperature": 1, "top_k": 100}),
+        slow(LOGITS, {"temperature": 1, "top_p": 0.8}),
+        slow(LOGITS, {"temperature": 0.5, "top_p": 0.8}),
+        slow(LOGITS, {"temperature": 1, "top_p": 1}),
+        slow(0 * LOGITS, {"temperature": 1, "top_p": 0.3}),
+        slow(LOGITS, {"temperature": 1, "min_p": 0.2}),
+        slow(0 * LOGITS, {"temperature": 1, "top_k": 3}),
         # top_p counts the tokens that min_p then drops.
-        (LOGITS, {"temperature": 1, "top_p": 0.8, "min_p": 0.4}),
+        slow(LOGITS, {"temperature": 1, "top_p": 0.8, "min_p": 0.4}),
         # top_p counts within the top_k: of the whole, these four would all stay.
         (LOGITS, {"temperature": 1, "top_k": 4, "top_p": 0.8, "min_p": 0.1}),
         (LOGITS, {"temperature": 1, "top_k": 4, "top_p": 0.8, "min_p": 0.7}),
@@ -79,6 +84,7 @@ def test_draws_follow_the_expected_distribution(logits, options):
         Sampling(5, min_p=1),
     ],
 )
+@pytest.mark.slow
 def test_the_extremes_are_greedy(sampling):
     assert set(draw(LOGITS, sampling)[0].tolist()) == {1}
 
@@ -110,6 +116,7 @@ def test_bad_logits_are_faults(options):
     assert run(0, one_of(np.inf)) == run(0, one_of(0, -np.inf)) == ({0}, {2})
 
 
+@pytest.mark.slow
 def test_the_tail_of_a_large_vocabulary_is_reached():
     """Each of these tokens is e**-17.5 times as likely as the first."""
     vocab, tail = 262_144, 262_143 * np.exp(-17.5)
@@ -117,6 +124,7 @@ def test_the_tail_of_a_large_vocabulary_is_reached():
     assert stats.binomtest(np.count_nonzero(tokens), 4096, tail / (1 + tail)).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_each_step_draws_afresh():
     first, second = (draw(0 * LOGITS, Sampling(1), step, 20_000)[0] for step in (0, 1))
     assert np.mean(first == second) == pytest.approx(1 / len(LOGITS), abs=0.01)

@@ -12,7 +12,7 @@ import pytest
 from pkvjax import CausalLM, beam_search, generate
 from tests.decoding.toy import padded, unpadded
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 DATA = json.loads((Path(__file__).parents[1] / "data" / "smollm2_decoding.json").read_text())
 

@@ -73,6 +73,7 @@ def test_process_logits_is_named(options, want, value, cause):
 
 
 @pytest.mark.parametrize("when", ["beside it", "after it", "after it was cancelled"])
+@pytest.mark.slow
 def test_a_prefix_shared_with_a_failing_prompt(model, when):
     """From the second layer on, a NaN can reach the pages of the earlier tokens in its step."""
     broken = jax.tree.map_with_path(

@@ -1,5 +1,6 @@
 """However a request is scheduled, its result is the same."""
 
+import functools
 import sys
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.cost import Cost
 from tests.engine.tiny_llm import (
     CONFIG,
+    after_each_call,
     check_idle,
     check_logprobs,
     engine,
@@ -59,6 +61,7 @@ def test_in_a_crowd(llm, greedy):
     assert llm.stats.computed_tokens == sum(map(len, PROMPTS)) + sum(limits) - len(limits)
 
 
+@pytest.mark.slow
 def test_a_token_at_a_time(model, greedy):
     llm = engine(model, max_batch_tokens=1, prefix_caching=False)
     assert tokens_of(run(llm, PROMPTS[:2])) == greedy[:2]
@@ -134,6 +137,7 @@ def test_a_next_turn_reuses_the_answer(llm, model):
     check_logprobs(model, second)
 
 
+@pytest.mark.slow
 def test_process_logits_sees_each_rows_own_output(llm):
     def no_repeats(logits, tokens, lengths):
         seen = jnp.where(jnp.arange(tokens.shape[1])[None] < lengths[:, None], tokens, 258)
@@ -152,6 +156,7 @@ def mixed_requests(count):
     return prompts, rng.choice([1, 2, 5, 40], count, p=[0.3, 0.3, 0.25, 0.15])
 
 
+@pytest.mark.slow
 def test_a_thousand_requests_through_a_small_pool(llm, model):
     prompts, limits = mixed_requests(500)
     ends = [3, 30, 100, 200]
@@ -166,6 +171,7 @@ def test_a_thousand_requests_through_a_small_pool(llm, model):
     check_logprobs(model, results)
 
 
+@pytest.mark.slow
 def test_host_work_is_linear(llm):
     def lines_run(count):
         prompts, lines = random_prompts([5] * count, seed=count), 0
@@ -191,8 +197,7 @@ def test_host_work_is_linear(llm):
 def test_steady_decode_takes_several_steps_a_dispatch_and_runs_ahead(llm, monkeypatch):
     events = []
     for name in ("decode_loop", "read"):
-        real = getattr(steps, name)
-        monkeypatch.setattr(steps, name, lambda *a, f=real, n=name: events.append(n) or f(*a))
+        after_each_call(monkeypatch, steps, name, functools.partial(events.append, name))
     run(llm, [[1, 2, 3, 4, 5], [6]], 56)
     assert llm.stats.steps == 56
     assert events == ["decode_loop", "read", "decode_loop", "read", "read"]
@@ -229,6 +234,7 @@ def test_shapes_are_few_and_hold_their_rows(platform):
     assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 9}[platform]
 
 
+@pytest.mark.slow
 def test_an_fp8_cache_is_close(model):
     llm = engine(model, cache_dtype=jnp.float8_e4m3fn, max_batch_tokens=1, prefix_caching=False)
     results = run(llm, PROMPTS[:1])

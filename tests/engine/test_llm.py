@@ -19,6 +19,7 @@ from pkvjax.engine import sizing, steps
 from tests.engine.tiny_llm import (
     CONFIG,
     END,
+    after_each_call,
     byte_tokenizer,
     check_idle,
     check_logprobs,
@@ -101,15 +102,13 @@ def test_an_abandoned_stream_frees_its_pages(llm):
 )
 def test_an_interrupt_leaves_it_usable(llm, model, monkeypatch, owner, name):
     """After some of these the old pools are donated and the new ones are lost."""
-    real, calls = getattr(owner, name), itertools.count(1, -1)
+    calls = itertools.count(1, -1)
 
-    def interrupted(*args):
-        result = real(*args)
+    def interrupt_the_second():
         if next(calls) == 0:
             raise KeyboardInterrupt
-        return result
 
-    monkeypatch.setattr(owner, name, interrupted)
+    after_each_call(monkeypatch, owner, name, interrupt_the_second)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, max_new_tokens=4, n=2)
     check_idle(llm)
@@ -218,6 +217,7 @@ def test_bad_calls_are_refused_before_any_work(model, folder, prompts, options, 
     assert (llm.stats.steps, llm.num_pending, llm.step()) == (0, 0, [])
 
 
+@pytest.mark.slow
 def test_a_request_may_fill_the_pool(model):
     llm = engine(model, num_pages=3, max_batch_tokens=2, prefix_caching=False)
     results = llm.generate([[1] * 9, [2] * 9], max_new_tokens=4, n=2)
@@ -258,6 +258,7 @@ def test_progress(model, capsys):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_equals_transformers(smollm2):
     data = json.loads((Path(__file__).parents[1] / "data" / "smollm2_decoding.json").read_text())
     # With as many tokens as rows, one prefill and one decode shape serve.

@@ -84,6 +84,7 @@ def test_more_end_tokens_than_the_device_looks_for():
     check_idle(llm)
 
 
+@pytest.mark.slow
 def test_one_function_with_an_array_for_each_request(caplog):
     llm, rng = toy_llm(), np.random.default_rng(0)
 

@@ -40,7 +40,11 @@ class EquinoxToy(eqx.Module):
 
 @pytest.mark.parametrize(
     "make",
-    [pytest.param(lambda x: x, marks=pytest.mark.slow), EquinoxToy, FlaxToy],
+    [
+        pytest.param(lambda x: x, marks=pytest.mark.slow),
+        EquinoxToy,
+        pytest.param(FlaxToy, marks=pytest.mark.slow),
+    ],
     ids=["plain", "Equinox", "Flax"],
 )
 def test_llm_equals_generate(make):
@@ -56,6 +60,7 @@ def test_llm_equals_generate(make):
     assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == list(map(new.greedy, PROMPTS))
 
 
+@pytest.mark.slow
 def test_numpy_weights_may_change_in_place_between_calls():
     llm = LLM(model := toy(), **SIZES)
     assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == GREEDY
@@ -95,7 +100,8 @@ def use_everything(make):
 
 
 @in_each_mode
-@pytest.mark.parametrize("kind", ["toy", pytest.param("llama", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["toy", "llama"])
+@pytest.mark.slow
 def test_the_modes_of_jax_change_nothing(mode, kind, model):
     own = FlaxToy(MODEL)
 

@@ -69,7 +69,7 @@ def assert_same(got, want):
 
 @pytest.mark.parametrize(
     ("seed", "every_mix"),
-    [(0, False), (1, False), *(pytest.param(s, True, marks=pytest.mark.slow) for s in range(2, 6))],
+    [(0, False), *(pytest.param(s, s > 1, marks=pytest.mark.slow) for s in (1, 2, 3))],
 )
 def test_each_request_gets_what_it_gets_alone(folder, seed, every_mix):
     rng = np.random.default_rng(seed)

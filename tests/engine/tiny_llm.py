@@ -102,3 +102,16 @@ def compilations(caplog):
     with jax.log_compiles():
         yield lines
     lines += [message for message in caplog.messages if message.startswith("Compiling")]
+
+
+def after_each_call(monkeypatch, owner, name, hook):
+    """Makes a function, which may be jitted, call `hook` before it returns."""
+    real = getattr(owner, name)
+
+    def watched(*args):
+        result = real(*args)
+        hook()
+        return result
+
+    watched.lower = getattr(real, "lower", None)
+    monkeypatch.setattr(owner, name, watched)
