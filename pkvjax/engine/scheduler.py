@@ -5,6 +5,7 @@ again later, so the oldest always advances. Nothing here waits for the device or
 every process of a mesh plans the same steps.
 """
 
+import heapq
 import itertools
 from collections import OrderedDict
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class Scheduler:
         self._page_size = sizes.page_size
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # oldest first
-        self._free_rows = list(reversed(range(sizes.max_seqs)))
+        self._free_rows = list(range(sizes.max_seqs))  # a heap, so that a call has rows from 0 on
         self._most_at_once = 0  # since there were last none
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
@@ -69,7 +70,7 @@ class Scheduler:
             written = min(sequence.num_fed, sequence.num_known - 1)
             self.table.publish(sequence.row, first, self._keys(sequence, written)[first:])
         self.table.release(sequence.row)
-        self._free_rows.append(sequence.row)
+        heapq.heappush(self._free_rows, sequence.row)
         del self._running[sequence]
         sequence.row = -1
 
@@ -160,7 +161,8 @@ class Scheduler:
             return None
         del self._waiting[sequence]
         self._running[sequence] = None
-        sequence.row, sequence.num_fed = self._free_rows.pop(), len(found) * self._page_size
+        sequence.row = heapq.heappop(self._free_rows)
+        sequence.num_fed = len(found) * self._page_size
         self.table.attach(sequence.row, found)
         self.table.grow(sequence.row, sequence.num_known)
         sequence.has_reused = bool(found)

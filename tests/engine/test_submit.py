@@ -50,6 +50,15 @@ def test_a_short_request_overtakes_a_long_one():
     assert llm.step() == llm.submit([], max_new_tokens=1) == []
 
 
+def test_a_call_has_the_first_rows_in_order():
+    """So that `page_map(llm.cache, labels=...)` can name them."""
+    llm = toy_llm()
+    llm.generate([[1], [2], [3], [4]], max_new_tokens=[2, 3, 1, 4])
+    llm.submit([[1, 2, 3], [4], [5, 6]], max_new_tokens=2)
+    llm.step()
+    assert llm.cache.lengths.tolist() == [3, 1, 2, 0]
+
+
 def two_rows_only(logits, tokens, lengths):
     return logits + jnp.ones((2, VOCAB))
 
