@@ -224,14 +224,14 @@ def test_shapes_are_few_and_hold_their_rows(platform):
     decodes = {count: buckets.decode(count, count) for count in rows}
     assert decodes[1] == (1, 1, 1)
     assert all(shape.rows >= count and shape.max_q_len == 1 for count, shape in decodes.items())
-    assert len({buckets.decode(count, 1000) for count in rows}) == {"cpu": 2, "gpu": 3}[platform]
+    assert len({buckets.decode(count, 1000) for count in rows}) == {"cpu": 2, "gpu": 4}[platform]
     prefills = {
         buckets.prefill(buckets.budget(count + more, count))
         for count in rows
         for more in range(2, 20_000, 47)
     }
     assert all(shape.tokens >= shape.rows == buckets.max_seqs for shape in prefills)
-    assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 9}[platform]
+    assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 10}[platform]
 
 
 @pytest.mark.slow
