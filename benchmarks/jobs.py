@@ -7,7 +7,7 @@
 
 Weights are random and bfloat16, and end tokens are ignored. Each engine has a process of its own,
 and runs a job for 4 tokens on other prompts before it is timed by the wall clock. Its start is the
-time to load and to compile, and is in no rate.
+time to load and to compile, after its imports, and is in no rate.
 """
 
 import argparse
@@ -29,6 +29,17 @@ from benchmarks import shapes
 
 MODELS = {"qwen3-0.6b": shapes.QWEN3_600M, "llama-3-8b": shapes.LLAMA_3_8B, "small": shapes.SMALL}
 JOBS = ("single", "requests", "rollouts", "prefill")
+
+# vLLM downloads and reports nothing, and FlashInfer and DeepGEMM need not be installed.
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+}
 
 
 class Job(NamedTuple):
@@ -74,10 +85,6 @@ def start_pkvjax(config: dict[str, Any]) -> Run:
 
 
 def start_vllm(config: dict[str, Any]) -> Run:
-    # Nothing is downloaded or reported, and FlashInfer and DeepGEMM need not be installed.
-    os.environ.update(HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", VLLM_DO_NOT_TRACK="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_USE_DEEP_GEMM="0")
     import vllm
 
     with tempfile.TemporaryDirectory() as folder:
@@ -100,13 +107,22 @@ def start_vllm(config: dict[str, Any]) -> Run:
 
 
 ENGINES = {"pkvjax": start_pkvjax, "vllm": start_vllm}
+# These load on first use. Where torch is installed, transformers imports it for either engine.
+_IMPORTS = {
+    "pkvjax": [("pkvjax", "LLM"), ("transformers", "LlamaConfig")],
+    "vllm": [("vllm", "LLM"), ("transformers", "LlamaConfig")],
+}
 
 
 def measure(engine: str, model: str, jobs: list[str]) -> dict[str, float]:
     """The seconds of the engine's start, and its tokens a second in each job."""
+    os.environ.update(_ENVIRONMENT)
     begin = time.perf_counter()
+    for module, name in _IMPORTS[engine]:
+        getattr(importlib.import_module(module), name)
+    figures = {"import": time.perf_counter() - begin}
     run = ENGINES[engine](MODELS[model])
-    figures = {"start": time.perf_counter() - begin}
+    figures["start"] = time.perf_counter() - begin - figures["import"]
     for name in jobs:
         warm_up, job = make_job(name, 1, model), make_job(name, 0, model)
         figures["start"] += run(warm_up._replace(new_tokens=[min(n, 4) for n in job.new_tokens]))[1]
@@ -156,13 +172,13 @@ def main() -> None:
             ]
             subprocess.run([sys.executable, "-m", "benchmarks.jobs", *options], check=True)
             figures[engine] = json.loads(path.read_text())
-        for name in ("start", *args.jobs):
+        for name in ("import", "start", *args.jobs):
             cells = [f"{engine} {each[name]:>9,.0f}" for engine, each in figures.items()]
-            if len(figures) == 2 and name != "start":
+            if len(figures) == 2 and name in JOBS:
                 ratios.append(figures["pkvjax"][name] / figures["vllm"][name])
                 cells.append(f"ratio {ratios[-1]:.2f}")
             lines.append(f"{model:<12}{name:<10}" + "   ".join(cells))
-    print("Seconds to start, and tokens a second:", *lines, sep="\n")
+    print("Seconds to import and to start, and tokens a second:", *lines, sep="\n")
     if ratios:
         print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
 

@@ -30,6 +30,7 @@ from pallas_kernels.matmul.tuning import GATED_DEPTH, GATED_TOKENS, GatedTiling
 
 # Tiles are taken in bands of this many tokens, which then stay in L2 while the matrix goes by.
 _BAND_TOKENS = 2048
+ROTATE = 1
 _CONSUMERS = GATED_TOKENS // MMA_ROWS
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 
@@ -77,18 +78,20 @@ def run(
             def _(step: Ints) -> None:
                 stage = claim(turn * steps + step)
                 full = shared.full.at[stage]
+                # Tiles start at different inputs, which spreads their reads over memory's channels.
+                start = rem(step + across * ROTATE, steps) * depth
                 for half in range(2):
                     plgpu.copy_gmem_to_smem(
                         matrix.at[
                             pl.ds(across * columns, columns),
-                            pl.ds(half * inputs + step * depth, depth),
+                            pl.ds(half * inputs + start, depth),
                         ],
                         shared.matrix.at[stage, pl.ds(half * columns, columns)],
                         full,
                         collective_axes=collective,
                     )
                 # The copy engine fills in zeros for tokens past the end.
-                own = x.at[pl.ds(token, rows), pl.ds(step * depth, depth)]
+                own = x.at[pl.ds(token, rows), pl.ds(start, depth)]
                 plgpu.copy_gmem_to_smem(own, shared.x.at[stage], full)
 
         # No thread block may end while another has yet to arrive at its barriers.
@@ -144,6 +147,8 @@ def run(
         if collective
         else plgpu.Barrier(**arrivals),
     )
+    # The copy engine takes whole groups of 8 rows, and a tile no larger than the array.
+    padded = jnp.pad(x, ((0, max(-tokens % 8, rows - tokens)), (0, 0)))
     out = plgpu.kernel(
         gated_gemm,
         out_type=jax.ShapeDtypeStruct((tokens * tiles_across, columns), x.dtype),
@@ -155,5 +160,5 @@ def run(
         num_threads=_CONSUMERS + 1,
         thread_name="warpgroup",
         compiler_params=ptx.COMPILER_PARAMS,
-    )(x, matrix.reshape(outputs, 2 * inputs))
+    )(padded, matrix.reshape(outputs, 2 * inputs))
     return out.reshape(tokens, outputs)

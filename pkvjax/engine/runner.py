@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -136,6 +137,8 @@ class Runner:
             pool.shutdown(wait=False)  # so that an interrupt need not wait for them
             for future in futures:
                 future.result()
+            # Tracing leaves so many objects that collecting them later would stall the steps.
+            gc.collect()
         self._compiled.update(programs)
 
     def _send_changes(self, table: HostTable, progress: Progress) -> None:
