@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from pkvjax.cache.host_table import HostTable, TableSizes
@@ -71,6 +72,8 @@ class Runner:
         """The pools with the scheduler's table, as one cache."""
         state = self.allocate()
         sharding = state.last.sharding
+        if isinstance(sharding, NamedSharding):  # repeated on the mesh, for arrays of any rank
+            sharding = sharding.update(spec=PartitionSpec())
         snapshot = jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
             table.snapshot(),
