@@ -30,7 +30,6 @@ from pallas_kernels.matmul.tuning import GATED_DEPTH, GATED_TOKENS, GatedTiling
 
 # Tiles are taken in bands of this many tokens, which then stay in L2 while the matrix goes by.
 _BAND_TOKENS = 2048
-ROTATE = 1
 _CONSUMERS = GATED_TOKENS // MMA_ROWS
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 
@@ -78,8 +77,7 @@ def run(
             def _(step: Ints) -> None:
                 stage = claim(turn * steps + step)
                 full = shared.full.at[stage]
-                # Tiles start at different inputs, which spreads their reads over memory's channels.
-                start = rem(step + across * ROTATE, steps) * depth
+                start = step * depth
                 for half in range(2):
                     plgpu.copy_gmem_to_smem(
                         matrix.at[
