@@ -75,9 +75,9 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, table: PageTable) -> "Usage":
-        listed = np.asarray(table.block_tables)
+        listed, published = jax.device_get((table.block_tables, table.published))
         holders = np.bincount(listed[listed >= 0], minlength=table.num_pages)
-        return cls(holders, np.asarray(table.published))
+        return cls(holders, published)
 
     @property
     def used(self) -> Bool[np.ndarray, " pages"]:

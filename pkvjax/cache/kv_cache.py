@@ -271,8 +271,8 @@ class KVCache:
         if is_concrete(self._table) and self.lengths.ndim == 1:
             if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
                 return "KVCache(donated)"
-            text += f": {usage(self)}; {np.count_nonzero(self.lengths)} of"
-            text += f" {self.max_seqs} rows"
+            rows = np.count_nonzero(jax.device_get(self.lengths))
+            text += f": {usage(self)}; {rows} of {self.max_seqs} rows"
         return f"KVCache({text}; {capacity.format_bytes(size)} of {self.layers[0].dtype})"
 
     def _with(self, table: PageTable, failure: Failure) -> KVCache:

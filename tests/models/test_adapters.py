@@ -40,7 +40,8 @@ def test_adapters_equal_the_merged_weights(family):
         weight[...] += wrap(adapted, path)
     want = merged.score(TOKENS, LENGTHS)
     assert np.abs(want - before).max() > 0.01
-    np.testing.assert_allclose(adapted.score(TOKENS, LENGTHS), want, atol=2e-5)
+    with jax.default_matmul_precision("highest"):  # on a GPU, nnx.LoRA would multiply in TF32
+        np.testing.assert_allclose(adapted.score(TOKENS, LENGTHS), want, atol=2e-5)
 
 
 @pytest.mark.slow
