@@ -38,6 +38,18 @@ def test_score_matches_transformers_and_is_zero_past_the_end(model):
     assert model.score([[3]], [1]).shape == (1, 0)
 
 
+@pytest.mark.slow
+def test_a_large_step_gives_the_logits_and_the_cache_of_a_small_one(model):
+    """In a large step the last layer finishes only each row's last token."""
+    rows = [ROWS[0][:9], [], ROWS[1][:4]]
+    (want, small), (got, large) = (
+        feed(model, new_cache(model, rows=3), rows, num_tokens) for num_tokens in (16, 640)
+    )
+    assert got[0].any() and not got[1].any()
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    np.testing.assert_allclose(large.layers[-1].data, small.layers[-1].data, atol=1e-5)
+
+
 def test_gradients_match_finite_differences_and_train(model):
     grads = jax.grad(loss)(model)
     leaves, structure = jax.tree.flatten(jax.device_get(grads))
