@@ -14,7 +14,8 @@ import pkvjax
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_MODEL = "HuggingFaceTB/"
-SLOW_PAGES = ("decoding", "llm", "models", "sequences")  # their examples take long to compile
+# Their examples take long to compile.
+SLOW_PAGES = ("decoding", "llm", "models", "sequences", "sharding")
 
 
 def read(page):

@@ -210,11 +210,8 @@ class Machine(RuleBasedStateMachine):
         assert set(np.asarray(cache.block_tables).ravel()) == {-1, *range(PAGES)}
 
 
-@pytest.mark.parametrize(
-    "operations",
-    [pytest.param(OPERATIONS, marks=pytest.mark.slow), JITTED],
-    ids=["eager", "jitted"],
-)
+@pytest.mark.parametrize("operations", [OPERATIONS, JITTED], ids=["eager", "jitted"])
+@pytest.mark.slow
 def test_cache_follows_its_shadow(operations):
     seen = collections.Counter()
     run_state_machine_as_test(

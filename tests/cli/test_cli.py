@@ -53,6 +53,7 @@ def generate(command, folder):
     return run
 
 
+@pytest.mark.slow
 def test_one_prompt_goes_through_the_chat_template_unless_told_not_to(generate):
     (result,) = generate("Hi", "--json")
     assert result["text"] == byte_tokenizer().decode(result["tokens"])
@@ -64,6 +65,7 @@ def test_one_prompt_goes_through_the_chat_template_unless_told_not_to(generate):
     assert generate(f"--stop={stop}", "Hi") == result["text"].partition(stop)[0] + "\n"
 
 
+@pytest.mark.slow
 def test_samples_from_a_file(generate, tmp_path):
     system = [{"role": "system", "content": "Be"}]
     ids = byte_tokenizer().encode("<s>s:Be</s><s>u:Hi</s><s>").ids
@@ -79,6 +81,7 @@ def test_samples_from_a_file(generate, tmp_path):
     assert f"==> {path}, line 7, sample 2 <==" in generate(*flags)
 
 
+@pytest.mark.slow
 def test_beams(generate, folder):
     # Sixteen beams make two prompts a group, so the third has a group to itself.
     flags = ("--no-chat", "--num-beams=16", "--length-penalty=0.5", "-n2", "--json")

@@ -106,6 +106,7 @@ def test_samples_follow_the_models_distribution(llm):
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.slow
 def test_samples_share_their_prompt(model, prefix_caching):
     llm = engine(model, prefix_caching=prefix_caching)
     chunks = llm.stream([PROMPTS[7]], max_new_tokens=6, n=4, sampling=WARM, eos_ids=())

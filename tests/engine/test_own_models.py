@@ -41,12 +41,13 @@ class EquinoxToy(eqx.Module):
 @pytest.mark.parametrize(
     "make",
     [
-        pytest.param(lambda x: x, marks=pytest.mark.slow),
+        lambda x: x,
         EquinoxToy,
-        pytest.param(FlaxToy, marks=pytest.mark.slow),
+        FlaxToy,
     ],
     ids=["plain", "Equinox", "Flax"],
 )
+@pytest.mark.slow
 def test_llm_equals_generate(make):
     model = make(jax.device_put(MODEL))
     llm = LLM(model, **SIZES)

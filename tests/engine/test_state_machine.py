@@ -67,10 +67,8 @@ def assert_same(got, want):
     np.testing.assert_allclose(got.top_logprobs or 0, want.top_logprobs or 0, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("seed", "every_mix"),
-    [(0, False), *(pytest.param(s, s > 1, marks=pytest.mark.slow) for s in (1, 2, 3))],
-)
+@pytest.mark.parametrize(("seed", "every_mix"), [(0, False), (1, False), (2, True), (3, True)])
+@pytest.mark.slow
 def test_each_request_gets_what_it_gets_alone(folder, seed, every_mix):
     rng = np.random.default_rng(seed)
     llm = toy_llm(tokenizer=folder, prefix_caching=seed % 2 == 0)

@@ -31,7 +31,8 @@ def wrap(model, path):
     return (np.asarray(lora.lora_a[...]) @ np.asarray(lora.lora_b[...])).T
 
 
-@pytest.mark.parametrize("family", ["llama2", pytest.param("llama3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["llama2", "llama3"])
+@pytest.mark.slow
 def test_adapters_equal_the_merged_weights(family):
     adapted, merged = (new_model(family, dtype=jnp.float32) for _ in range(2))
     before = merged.score(TOKENS, LENGTHS)

@@ -50,6 +50,7 @@ def test_a_large_step_gives_the_logits_and_the_cache_of_a_small_one(model):
     np.testing.assert_allclose(large.layers[-1].data, small.layers[-1].data, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_match_finite_differences_and_train(model):
     grads = jax.grad(loss)(model)
     leaves, structure = jax.tree.flatten(jax.device_get(grads))
