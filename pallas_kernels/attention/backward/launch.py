@@ -1,0 +1,96 @@
+"""The entry point of the backward pass."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.attention import tuning
+from pallas_kernels.attention.mask import Mask
+from pallas_kernels.attention.options import ScoreOptions
+from pallas_kernels.attention.problem import Inputs, Problem, describe, scales
+from pallas_kernels.attention.schedule.build import build
+from pallas_kernels.attention.schedule.key_tiles import key_tiles
+from pallas_kernels.attention.schedule.rows import Rows
+from pallas_kernels.common import target
+from pallas_kernels.common.modes import default_dtypes
+from pallas_kernels.common.shard_map import on_own_device
+
+
+class Gradients(NamedTuple):
+    """The last two have a term for each query, and anything at all for padding."""
+
+    q: Float[Array, "tokens q_heads head_dim"]
+    pool: Float[Array, "pages 2 kv_heads page_size head_dim"] | None
+    scale: Float32[Array, "tokens q_heads"] | None  # if that is an array
+    alibi_slopes: Float32[Array, "tokens q_heads"] | None
+
+
+def has_backward(
+    q_dtype: DTypeLike, pool_dtype: DTypeLike, head_dim: int, latent_dim: int | None
+) -> bool:
+    """Whether a causal call without a `score_fn` has backward kernels as well as forward ones."""
+    gpu = target.current_target()
+    takes_pool = q_dtype == pool_dtype and not target.is_wide(head_dim, latent_dim)
+    return gpu is not None and gpu.has_wgmma and takes_pool
+
+
+def paged_attention_backward(
+    q: Float[Array, "tokens q_heads head_dim"],
+    pool: Float[Array, "pages 2 kv_heads page_size head_dim"],
+    block_tables: Int32[Array, "rows width"],
+    kv_lens: Int32[Array, "rows"],
+    q_lens: Int32[Array, "rows"],
+    d_out: Float[Array, "tokens q_heads head_dim"],
+    lse: Float32[Array, "tokens q_heads"],
+    baseline: Float32[Array, "tokens q_heads"],
+    options: ScoreOptions,
+    *,
+    max_q_len: int,
+    wants_pool: bool,
+) -> Gradients:
+    """The caller has asked `has_backward`. Sinks play no part, as `lse` includes them."""
+    problem = describe(q, pool, block_tables, max_q_len, Mask(), options)
+    per_head = scales(problem, options), options.alibi_slopes
+    launch = functools.partial(_launch, problem, target.current_target(), wants_pool)
+    return jax.custom_batching.sequential_vmap(functools.partial(on_own_device, launch))(
+        q, pool, block_tables, kv_lens, q_lens, per_head, d_out, lse, baseline
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@default_dtypes()
+def _launch(
+    problem: Problem,
+    gpu: target.Target,
+    wants_pool: bool,
+    q: Array,
+    pool: Array,
+    block_tables: Array,
+    kv_lens: Array,
+    q_lens: Array,
+    per_head: tuple[Array | None, ...],
+    d_out: Array,
+    lse: Array,
+    baseline: Array,
+) -> Gradients:
+    # Imported late: they name parts of Mosaic GPU that older versions of JAX lack.
+    from pallas_kernels.attention.backward import d_kv, d_q
+
+    tiling = tuning.for_d_q(problem, gpu)
+    (schedule,), _ = build(problem, tiling, block_tables, kv_lens, q_lens, Mask())
+    inputs = Inputs.of(q, pool, block_tables, schedule, *per_head)
+    saved = d_q.Saved(d_out.reshape(inputs.q.shape), lse.ravel(), baseline.ravel())
+    outputs = d_q.run(problem, tiling, inputs, saved, blocks=wants_pool)
+
+    d_pool = None
+    if outputs.blocks is not None:
+        tiling = tuning.for_d_kv(problem, gpu)
+        tiles, visits = key_tiles(problem, tiling, Rows.of(problem, kv_lens, q_lens), block_tables)
+        inputs = inputs._replace(schedule=schedule._replace(items=tiles))
+        d_pool = d_kv.run(problem, tiling, inputs, visits, outputs.blocks).reshape(pool.shape)
+    terms = jax.tree.map(lambda x: jnp.reshape(x, lse.shape), (outputs.d_scale, outputs.d_slopes))
+    return Gradients(outputs.d_q.reshape(q.shape), d_pool, *terms)
