@@ -1,9 +1,36 @@
 """Pallas Mosaic GPU kernels for pkvjax. Private: arrays in, arrays out."""
 
+from pallas_kernels.attention.backward.launch import has_backward, paged_attention_backward
 from pallas_kernels.attention.launch import paged_attention
-from pallas_kernels.common.target import why_unsupported
+from pallas_kernels.attention.score_program import why_not_in_kernels
+from pallas_kernels.common.target import is_wide, why_not_hopper, why_unsupported
 from pallas_kernels.matmul.fusion import Fusion
-from pallas_kernels.matmul.launch import choose_matmul
+from pallas_kernels.matmul.launch import (
+    choose_gemvs,
+    choose_matmul,
+    grouped_alignment,
+    grouped_matmul,
+    grouped_outer,
+    invariant_matmul,
+    invariant_rms_norm,
+)
 from pallas_kernels.rope.launch import choose_rope_and_write
 
-__all__ = ["Fusion", "choose_matmul", "choose_rope_and_write", "paged_attention", "why_unsupported"]
+__all__ = [
+    "Fusion",
+    "choose_gemvs",
+    "choose_matmul",
+    "choose_rope_and_write",
+    "grouped_alignment",
+    "grouped_matmul",
+    "grouped_outer",
+    "has_backward",
+    "invariant_matmul",
+    "invariant_rms_norm",
+    "is_wide",
+    "paged_attention",
+    "paged_attention_backward",
+    "why_not_hopper",
+    "why_not_in_kernels",
+    "why_unsupported",
+]

@@ -1,4 +1,4 @@
-"""The combine kernel: it reduces each tile's KV splits, and zeroes the padding tokens."""
+"""The combine kernel: it reduces each query's partial results, from KV splits and from bundles."""
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ from jaxtyping import Array
 
 from pallas_kernels.attention.items import Combine, slot_size
 from pallas_kernels.attention.problem import Outputs, Problem, Schedule
-from pallas_kernels.attention.softmax import LOG2_E, NO_SCORE, normaliser
+from pallas_kernels.attention.scores import LOG2_E
+from pallas_kernels.attention.softmax import NO_SCORE, normaliser
 from pallas_kernels.attention.tuning import Tiling
 from pallas_kernels.common import ptx
-from pallas_kernels.common.integers import Ints, cdiv
+from pallas_kernels.common.integers import Ints, cdiv, div, rem
 from pallas_kernels.common.layouts import broadcast_rows, contiguous, filled, row_numbers
 from pallas_kernels.common.types import Ref
 
@@ -24,33 +25,31 @@ def run(
     problem: Problem, tiling: Tiling, schedule: Schedule, outputs: Outputs
 ) -> tuple[Array, Array | None]:
     size = slot_size(problem, tiling)
-    columns = pl.cdiv(problem.head_dim, 128) * 128
-    layout = contiguous(columns, vector=4)
-    per_query = layout.reduce(1)
     # This kernel is bound by latency, so it reads many splits at once. Where there are more tiles
     # than workers, a tile seldom has many.
     has_few_tiles = min(problem.rows, problem.tokens) * problem.kv_heads < tiling.workers
+    # Registers hold few splits of a wide result, so thread blocks then divide its columns too.
+    parts = problem.value_dim // 128 if has_few_tiles and problem.is_wide else 1
+    width = problem.value_dim // parts
+    columns = pl.cdiv(width, 128) * 128
+    layout = contiguous(columns, vector=4)
+    per_query = layout.reduce(1)
     at_once = (2304 if has_few_tiles else 1024) // columns
     most_queries = min(size, problem.max_queries)
     per_line = min(pl.cdiv(most_queries, _QUERIES), _MAX_THREAD_BLOCKS)
     # There may be thousands of lines, but seldom are, and idle thread blocks take time too.
-    grid = (min(len(schedule.combines), max(4 // per_line, 2) * tiling.workers), per_line)
+    grid = (min(len(schedule.combines), max(4 // per_line, 2) * tiling.workers), per_line * parts)
     out_ref = jax.new_ref(outputs.out)
     lse_ref = None if outputs.lse is None else jax.new_ref(outputs.lse)
 
-    def store(address: Ints, out: Array, lse: Array) -> None:
-        ptx.scatter(out_ref, address, out.astype(problem.dtype), layout)
-        if lse_ref is not None:
-            ptx.scatter(lse_ref, address, lse * (1 / LOG2_E), per_query)
-
-    def zeros() -> Array:
-        return filled((_QUERIES, columns), 0.0, layout)
-
-    def combine_line(line: Combine, offset: Ints, partial_out: Ref, partial_lse: Ref) -> None:
+    def combine_line(
+        line: Combine, offset: Ints, part: Ints, partial_out: Ref, partial_lse: Ref
+    ) -> None:
+        own = (slice(None), pl.ds(part * width, width))
         item, splits = line.item, sum(source.splits for source in line.sources)
         queries = jnp.minimum(item.queries, size)
 
-        @pl.loop(offset * _QUERIES, queries, step=grid[1] * _QUERIES)
+        @pl.loop(offset * _QUERIES, queries, step=per_line * _QUERIES)
         def _(first: Ints) -> None:
             query = row_numbers(_QUERIES, layout) + first
 
@@ -58,11 +57,11 @@ def run(
                 weighted, old_reference, total = carry
                 loaded = []
                 for i in range(at_once):
-                    place = line.place(round_ * at_once + i, size)
+                    place = line.place(round_ * at_once + i)
                     present = query < jnp.where(place >= 0, queries, 0)
                     address = jnp.where(present, place + query, -1)
                     lse = ptx.gather(partial_lse, address, per_query)
-                    out = ptx.gather(partial_out, address, layout, columns)
+                    out = ptx.gather(partial_out.at[own], address, layout, columns)
                     loaded.append((out, jnp.where(present, lse, -jnp.inf)))
                 reference = old_reference
                 for _, lse in loaded:
@@ -75,21 +74,24 @@ def run(
                     total += weight
                 return weighted, reference, total
 
-            start = (zeros(), *(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
+            zeros = filled((_QUERIES, columns), 0.0, layout)
+            start = (zeros, *(filled((_QUERIES,), x, per_query) for x in (NO_SCORE, 0.0)))
             weighted, reference, total = lax.fori_loop(
                 0, cdiv(jnp.int32(splits), at_once), absorb, start
             )
             inverse, lse = normaliser(reference, total)
-            store(
-                item.address(problem, query),
-                weighted * broadcast_rows(inverse, columns, layout),
-                lse,
-            )
+            out = weighted * broadcast_rows(inverse, columns, layout)
+            address = item.address(problem, query)
+            ptx.scatter(out_ref.at[own], address, out.astype(problem.dtype), layout)
+            if lse_ref is not None:
+                ptx.scatter(
+                    lse_ref, jnp.where(part == 0, address, -1), lse * (1 / LOG2_E), per_query
+                )
 
     def combine_splits(combines: Ref, counts: Ref, *partials: Ref) -> None:
-        combine, offset = lax.axis_index("combine"), lax.axis_index("queries")
+        combine, share = lax.axis_index("combine"), lax.axis_index("share")
+        offset, part = div(share, parts), rem(share, parts)
         line, num_lines = Combine.read(combines, combine), counts[0]
-        padding = counts[1] * problem.q_heads
         if tiling.dependent_launch:
             plgpu.griddepcontrol_launch_dependents()
             plgpu.griddepcontrol_wait()
@@ -98,21 +100,16 @@ def run(
             # The next line is read first, so that its latency is hidden.
             number = jnp.minimum(combine + (count + 1) * grid[0], combines.shape[0] - 1)
             following = Combine.read(combines, number)
-            combine_line(line, offset, *partials)
+            # Where lines have few queries, the thread blocks that share them take turns.
+            combine_line(line, rem(offset + count, per_line), part, *partials)
             return following
 
         lax.fori_loop(0, cdiv(jnp.maximum(num_lines - combine, 0), grid[0]), take_line, line)
-        mine = padding + (combine * grid[1] + offset) * _QUERIES
-
-        @pl.loop(mine, out_ref.shape[0], step=grid[0] * grid[1] * _QUERIES)
-        def _(first: Ints) -> None:
-            no_keys = filled((_QUERIES,), -jnp.inf, per_query)
-            store(row_numbers(_QUERIES, layout) + first, zeros(), no_keys)
 
     plgpu.kernel(
         combine_splits,
         grid=grid,
-        grid_names=("combine", "queries"),
+        grid_names=("combine", "share"),
         compiler_params=ptx.COMPILER_PARAMS,
     )(schedule.combines, schedule.counts, outputs.partial_out, outputs.partial_lse)
     # In a scan, XLA would point this kernel at a slice of the stacked result, forgetting that

@@ -28,9 +28,12 @@ def slot_size(problem: Problem, tiling: Tiling) -> int:
 
 
 def _as_table(fields: Any) -> Int32[Array, "lines fields"]:
-    # Fused into the stack, each field would compute by itself all that it depends on.
-    columns = jax.lax.optimization_barrier(jnp.broadcast_arrays(*jax.tree.leaves(fields)))
-    return jnp.stack(columns, axis=1).astype(jnp.int32)
+    # XLA makes one kernel of these selects. It makes several of a stack, and they compile slowly.
+    columns = jax.tree.leaves(fields)
+    number, table = jnp.arange(len(columns), dtype=jnp.int32), jnp.int32(0)
+    for index, column in enumerate(columns):
+        table = jnp.where(number == index, jnp.int32(column)[..., None], table)
+    return table
 
 
 class Item(NamedTuple):
@@ -39,7 +42,7 @@ class Item(NamedTuple):
     row: Ints
     kv_head: Ints
     first_token: Ints  # where the row starts on the token axis
-    prefix: Ints  # the position of the row's first new token
+    prefix: Ints  # the position of the row's first new token; for a bundle, its rows' largest
     first_query: Ints
     queries: Ints
     origin: Ints  # the key at which the first KV tile starts
@@ -60,17 +63,25 @@ class Item(NamedTuple):
         """The number of KV tiles. An item without keys has one, wholly masked."""
         return jnp.maximum(cdiv(self.key_stop - self.origin, tiling.keys), 1)
 
+    def first_key(self, problem: Problem, tiling: Tiling, step: Ints | int) -> Ints:
+        """Where the KV tile of a step starts."""
+        return self.origin + tiling.keys * (
+            self.steps(tiling) - 1 - step if problem.right_to_left else step
+        )
+
     def position(self, problem: Problem, query: Ints | int) -> Ints:
-        """The position of the tile's `query`-th query."""
+        """The position of the tile's `query`-th query, or in a bundle or a tree a bound on it."""
         return self.prefix + div(self.first_query + query, problem.group)
+
+    def token(self, problem: Problem, query: Ints) -> Ints:
+        return self.first_token + div(self.first_query + query, problem.group)
 
     def q_head(self, problem: Problem, query: Ints) -> Ints:
         return self.kv_head * problem.group + rem(self.first_query + query, problem.group)
 
     def address(self, problem: Problem, query: Ints) -> Ints:
         """Where that query lies in q and in the output, or -1 past the end of the tile."""
-        token = self.first_token + div(self.first_query + query, problem.group)
-        address = token * problem.q_heads + self.q_head(problem, query)
+        address = self.token(problem, query) * problem.q_heads + self.q_head(problem, query)
         return jnp.where(query < self.queries, address, -1)
 
 
@@ -78,7 +89,8 @@ class Partials(NamedTuple):
     """Where in the workspace the splits of one tile leave their results for some queries."""
 
     first: Ints
-    second: Ints  # later ones follow a slot apart
+    second: Ints
+    stride: Ints  # from each later one to the next
     splits: Ints
 
 
@@ -90,18 +102,19 @@ class Combine(NamedTuple):
 
     @classmethod
     def read(cls, table: Ref, line: Ints) -> "Combine":
-        starts = range(len(Item._fields), table.shape[1], 3)
-        sources = (Partials(*(table[line, start + i] for i in range(3))) for start in starts)
+        size = len(Partials._fields)
+        starts = range(len(Item._fields), table.shape[1], size)
+        sources = (Partials(*(table[line, start + i] for i in range(size))) for start in starts)
         return cls(Item.read(table, line), tuple(sources))
 
     def table(self) -> Int32[Array, "lines fields"]:
         return _as_table(self)
 
-    def place(self, index: Ints, slot_size: int) -> Ints:
+    def place(self, index: Ints) -> Ints:
         """Where the `index`-th of all the partial results starts, or -1 past the last."""
         place = jnp.int32(-1)
-        for first, second, splits in self.sources:
-            own = jnp.where(index == 0, first, second + (index - 1) * slot_size)
+        for first, second, stride, splits in self.sources:
+            own = jnp.where(index == 0, first, second + (index - 1) * stride)
             place = jnp.where((index >= 0) & (index < splits), own, place)
             index -= splits
         return place

@@ -1,7 +1,10 @@
 """Hopper's pipeline of K and V: ring buffers in shared memory, and the warps that fill them."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -11,26 +14,50 @@ from pallas_kernels.attention import fp8
 from pallas_kernels.attention.items import Item, piece_size
 from pallas_kernels.attention.problem import Inputs, Problem
 from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common import ptx
 from pallas_kernels.common.integers import Ints, div, rem
+from pallas_kernels.common.layouts import swizzled
 from pallas_kernels.common.types import Ref
 
 K, V = 0, 1
 
 
-class Ring(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
     """Tiles of K and of V on their way from a writer to its readers.
 
     Both sides count the KV tiles that they have handled, and tile `n` lies in stage `n % stages`.
-    `half` is `K` or `V`, which have stages and barriers of their own.
+    `half` is `K` or `V`, which have stages and barriers of their own. A latent pool has only K.
     """
 
-    buffers: Ref  # [2 * stages, keys, head_dim]
+    buffers: Ref  # [halves * stages, keys, head_dim]
     full: Ref  # the writer arrives, readers wait
     empty: Ref  # readers arrive, the writer waits
+    halves: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def scratch(
+        cls,
+        stages: int,
+        tile: tuple[int, int],
+        dtype: Any,
+        writers: int,
+        readers: int,
+        transforms: tuple[Any, ...] = (),
+        halves: int = 2,
+    ) -> "Ring":
+        """What a kernel must allocate for a ring."""
+        return cls(
+            plgpu.SMEM((halves * stages, *tile), dtype, transforms=transforms),
+            plgpu.Barrier(num_arrivals=writers, num_barriers=halves * stages),
+            plgpu.Barrier(num_arrivals=readers, num_barriers=halves * stages),
+            halves,
+        )
 
     @property
     def stages(self) -> int:
-        return self.buffers.shape[0] // 2
+        return self.buffers.shape[0] // self.halves
 
     def stage(self, half: Ints | int, n: Ints) -> Ints:
         return half * self.stages + rem(n, self.stages)
@@ -60,31 +87,42 @@ class Ring(NamedTuple):
             self.claim(half, n)
 
 
+def copies_per_tile(problem: Problem, tiling: Tiling) -> int:
+    return tiling.keys // piece_size(problem, tiling)
+
+
+def _in_fetching_warps(ring: Ring, work: Callable[[Ints], None]) -> None:
+    """Two warps take K, and two take V if the ring has it."""
+    if ring.halves == 2:
+        plgpu.warp_map(work)
+    else:
+        plgpu.warp_map(lambda warp: pl.when(warp < 2)(lambda: work(warp)))
+
+
 def fetch(
     problem: Problem, tiling: Tiling, inputs: Inputs, ring: Ring, item: Item, n: Ints
 ) -> None:
-    """Copies an item's pages into the ring, from KV tile `n` on. Two warps take K, and two V."""
+    """Copies an item's pages into the ring, from KV tile `n` on."""
     piece = piece_size(problem, tiling)
-    pieces = tiling.keys // piece // 2  # for each warp
+    pieces = copies_per_tile(problem, tiling) // 2  # for each warp
     # TMA fills what lies outside the pool with zeros, and reads no memory for it.
     outside = inputs.pool.shape[0]
     steps = item.steps(tiling)
 
-    @plgpu.warp_map
-    def _(warp: Ints) -> None:
+    def copy(warp: Ints) -> None:
         half, offset = div(warp, 2), rem(warp, 2) * (pieces * piece)
 
         def source(key: Ints) -> tuple[Ints, Ints | int]:
             entry = jnp.minimum(div(key, problem.page_size), problem.width - 1)
             page = inputs.block_tables[item.row * problem.width + entry]
             wanted = (key < item.key_stop) & (page >= 0) & (page < problem.pages)
-            slab = (page * 2 + half) * problem.kv_heads + item.kv_head
+            slab = (page * ring.halves + half) * problem.kv_heads + item.kv_head
             within = rem(key, problem.page_size) if piece < problem.page_size else 0
             return lax.select(wanted, slab, jnp.int32(outside)), within
 
         @pl.loop(0, steps)
         def _(step: Ints) -> None:
-            first_key = item.origin + step * tiling.keys + offset
+            first_key = item.first_key(problem, tiling, step) + offset
             # Reading the table first hides its latency behind the wait for an empty stage.
             sources = [source(first_key + i * piece) for i in range(pieces)]
             stage = ring.claim(half, n + step)
@@ -94,6 +132,44 @@ def fetch(
                     ring.buffers.at[stage, pl.ds(offset + i * piece, piece)],
                     ring.full.at[stage],
                 )
+
+    _in_fetching_warps(ring, copy)
+
+
+def finish_fetching(ring: Ring, written: Ints) -> None:
+    _in_fetching_warps(ring, lambda warp: ring.drain(div(warp, 2), written))
+
+
+def zero_edges(
+    problem: Problem,
+    tiling: Tiling,
+    item: Item,
+    step: Ints,
+    tiles: list[Ref],
+    zeroed: Ref,
+    me: Ints | int,
+) -> None:
+    """The first consumer zeroes what the item cannot see of `tiles`, and all wait for `zeroed`."""
+    piece, keys = piece_size(problem, tiling), tiling.keys
+    first_key = item.first_key(problem, tiling, step)
+    left = jnp.maximum(item.key_start - first_key, 0)
+    end = jnp.clip(item.key_stop - first_key, 0, keys)
+    right = rem(keys - end, piece)  # whole pieces past the end arrive as zeros
+
+    @pl.when(left + right > 0)
+    def _() -> None:
+        @pl.when(me == 0)
+        def _() -> None:
+            @pl.loop(0, left + right)
+            def _(i: Ints) -> None:
+                row = jnp.where(i < left, i, end + i - left)
+                for tile in tiles:
+                    ptx.zero_row(tile, row, swizzled(problem.head_dim))
+
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(zeroed)
+
+        plgpu.barrier_wait(zeroed)
 
 
 def dequantize(fp8_ring: Ring, ring: Ring, half: Ints | int, n: Ints) -> None:

@@ -38,7 +38,7 @@ class _Kernel:
     def locate(self, item: Item, step: Ints | int) -> Ints:
         """Where in the pool each key of a KV tile lies, or -1 if it is not to be read."""
         problem, layout = self.problem, tiles.queries_layout(self.problem)
-        key = row_numbers(self.tiling.keys, layout) + (item.origin + step * self.tiling.keys)
+        key = row_numbers(self.tiling.keys, layout) + item.first_key(problem, self.tiling, step)
         seen = (key >= item.key_start) & (key < item.key_stop)
         entry = jnp.where(seen, item.row * problem.width + div(key, problem.page_size), -1)
         page = ptx.gather(self.inputs.block_tables, entry, layout.reduce(1))
@@ -66,7 +66,7 @@ class _Kernel:
         softmax = Softmax(problem, self.inputs, item, 0, tiling.queries)
         for step in range(ahead):
             self.fetch(self.locate(item, step), step)
-        self.q[...] = tiles.load_queries(problem, self.inputs, item, 0, tiling.queries)
+        self.q[...] = tiles.load_queries(problem, self.inputs.q, item, 0, tiling.queries)
 
         def attend_step(step: Ints, carry: tuple[Array, SoftmaxState, Ints]) -> Any:
             weighted, state, upcoming = carry
@@ -80,7 +80,7 @@ class _Kernel:
                 plgpu.load(self.k.at[stage].T, layout=right),
             )
             lazy = softmax.weigh_lazily(
-                state, softmax.scores(scores, item.origin + step * tiling.keys)
+                state, softmax.scores(scores, item.first_key(problem, tiling, step))
             )
             state, weights, weighted = softmax.rescale_if_needed(state, lazy, weighted)
             weighted = plgpu.mma(
@@ -112,9 +112,14 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
             'address 2**31; use a smaller pool, or implementation="xla".'
         )
 
+    # A work queue gets many thread blocks, as a rule one a line, and the hardware schedules them.
+    blocks = min(tiling.thread_blocks, len(inputs.schedule.items))
+
     def paged_attention(inputs: Inputs, *rest: Ref) -> None:
         kernel = _Kernel(problem, tiling, inputs, Outputs(*rest[:-3]), *rest[-3:])
-        first = Item.read(inputs.schedule.items, lax.axis_index("worker"))
+        me = lax.axis_index("worker")
+        first = Item.read(inputs.schedule.items, me)
+        tiles.store_padding(problem, inputs, *kernel.outputs[:2], me, blocks)
         lax.while_loop(lambda item: item.queries > 0, kernel.attend, first)
 
     ring = plgpu.SMEM((tiling.stages, tiling.keys, dim), problem.dtype, transforms=swizzled(dim))
@@ -123,8 +128,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
         paged_attention,
         out_type=tuple(out_types),
         scratch_types=[q, ring, ring],
-        # A work queue gets a thread block for each line, and the hardware schedules them.
-        grid=(tiling.workers if tiling.one_query_tile else len(inputs.schedule.items),),
+        grid=(blocks,),
         grid_names=("worker",),
         compiler_params=ptx.COMPILER_PARAMS,
     )(inputs)

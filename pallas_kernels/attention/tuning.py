@@ -8,7 +8,13 @@ from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 # Of K and V for each worker. This saturates memory, and more only makes workers finish unevenly.
 _BYTES_IN_FLIGHT = 128 << 10
 # Such as a system prompt, and below it each prompt that has several samples.
-_PREFIX_LEVELS = 2
+PREFIX_LEVELS = 2
+# A row with more queries for a KV head fills most of a tile by itself, so it joins no bundle.
+MAX_BUNDLED_QUERIES = MMA_ROWS // 2
+_SPARE_WORKERS = 1 / 32  # the share of them that stream-K may leave idle to have more lanes
+_STATE_BYTES = 1024  # for the softmax's state in the wide kernel; buffers are aligned to this
+_MAX_WAVES = 32  # of thread blocks; a queue may have far more lines than items
+MIN_SPLIT = 2  # in KV tiles; in the work queue, shorter splits cost more than they save
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,26 +25,55 @@ class Tiling:
     keys: int  # in a KV tile
     stages: int  # KV tiles in shared memory
     workers: int  # thread blocks that run at once
-    one_query_tile: bool  # every row's queries fit one tile, as in decode
+    stream_k: bool  # and not the work queue; it needs every row's queries to fit one tile
     fp8_stages: int = 0  # KV tiles waiting to be dequantized
     dequantizers: int = 0  # warpgroups that dequantize them
     dependent_launch: bool = True  # programmatic dependent launch of the combine kernel
+    may_split: bool = False  # and so needs the combine kernel
+    lanes: int = 1  # KV heads whose workers go through the same pages side by side
+    ping_pong: bool = False  # two consumers take turns to issue their matmuls
     prefix_levels: int = 0  # of shared prefixes that the schedule looks for
+    column_parts: int = 1  # consumers that take the same queries, and divide the output's columns
 
     @property
     def consumers(self) -> int:
         """The warpgroups that share a tile on Hopper."""
-        return self.queries // MMA_ROWS
+        return self.queries // MMA_ROWS * self.column_parts
+
+    @property
+    def thread_blocks(self) -> int:
+        """The most that a kernel without a counter for its queue launches."""
+        return self.workers * (1 if self.stream_k else _MAX_WAVES)
 
 
 def choose(problem: Problem, target: Target) -> Tiling:
     one_query_tile = problem.max_queries <= MMA_ROWS
-    tiling = (_for_hopper if target.has_wgmma else _for_portable)(problem, target, one_query_tile)
-    # A tile must have room for two rows. ALiBi would need each query's true position in it.
-    rows_in_a_tile = min(problem.rows, problem.tokens, MMA_ROWS // problem.max_queries)
-    if rows_in_a_tile < 2 or problem.alibi or problem.width * problem.page_size <= tiling.keys:
+    for_kernel = (
+        _for_wide if problem.is_wide else _for_hopper if target.has_wgmma else _for_portable
+    )
+    tiling = for_kernel(problem, target, one_query_tile)
+    if problem.batch_invariant:
+        tiling = dataclasses.replace(tiling, stream_k=False)
+    if tiling.stream_k:
+        lanes = _lanes(problem.kv_heads, tiling.workers)
+        tiling = dataclasses.replace(tiling, lanes=lanes, workers=tiling.workers // lanes * lanes)
+    if problem.width * problem.page_size <= tiling.keys * (1 if tiling.stream_k else MIN_SPLIT):
         return tiling
-    return dataclasses.replace(tiling, prefix_levels=min(rows_in_a_tile - 1, _PREFIX_LEVELS))
+    levels = min(max(bundle_rows(problem, tiling) - 1, 0), PREFIX_LEVELS)
+    return dataclasses.replace(tiling, may_split=not problem.batch_invariant, prefix_levels=levels)
+
+
+def _lanes(kv_heads: int, workers: int) -> int:
+    """As many as divide the heads and leave few workers over. Memory keeps the rest busy."""
+    divisors = (n for n in range(1, kv_heads + 1) if kv_heads % n == 0)
+    return max(n for n in divisors if workers % n <= _SPARE_WORKERS * workers)
+
+
+def bundle_rows(problem: Problem, tiling: Tiling) -> int:
+    """The most rows in a bundle. Only in the work queue may their queries take several tiles."""
+    queries = problem.max_queries if tiling.stream_k else problem.group
+    fit = tiling.queries // queries if queries <= MAX_BUNDLED_QUERIES else 1
+    return 1 if problem.has_ranges else min(problem.rows, problem.tokens, fit)
 
 
 def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:
@@ -56,6 +91,9 @@ def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tilin
     tiling = Tiling(
         queries, keys, min(room // stage_bytes, 6), target.multiprocessors, one_query_tile
     )
+    # Turns pay only when the softmax is long.
+    ping_pong = consumers > 1 and (problem.has_bias or problem.soft_cap is not None)
+    tiling = dataclasses.replace(tiling, ping_pong=ping_pong)
     if not problem.fp8:
         return tiling
     return dataclasses.replace(
@@ -64,6 +102,14 @@ def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tilin
         fp8_stages=min((room - 2 * stage_bytes) // (stage_bytes // 2), 6),
         dequantizers=warpgroups - 1 - consumers,
     )
+
+
+def _for_wide(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:
+    dim, keys = problem.head_dim, 64
+    queries_and_weights = 2 * MMA_ROWS * (dim + keys)
+    room = target.shared_bytes - BARRIER_BYTES - _STATE_BYTES - queries_and_weights
+    stages = min(room // (2 * problem.halves * keys * dim), 4)
+    return Tiling(MMA_ROWS, keys, stages, target.multiprocessors, one_query_tile, column_parts=2)
 
 
 def _for_portable(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:
@@ -83,3 +129,28 @@ def _for_portable(problem: Problem, target: Target, one_query_tile: bool) -> Til
         one_query_tile,
         dependent_launch=False,
     )
+
+
+def for_d_q(problem: Problem, target: Target) -> Tiling:
+    """Of the backward kernel that streams keys past queries, as the forward one does."""
+    dim = problem.head_dim
+    # A thread holds dQ and two matrices of scores, or three with a cap or ALiBi.
+    keys = 128 if dim <= 128 and problem.soft_cap is None and not problem.alibi else 64
+    tile_bytes = 2 * 2 * dim  # for each key, or for each query with its dO
+    room = (target.shared_bytes - BARRIER_BYTES) // tile_bytes
+    queries = 2 * MMA_ROWS if room >= 2 * MMA_ROWS + 2 * keys else MMA_ROWS
+    stages = min((room - queries) // keys, 4)
+    return Tiling(queries, keys, stages, target.multiprocessors, stream_k=False)
+
+
+def for_d_kv(problem: Problem, target: Target) -> Tiling:
+    """Of the backward kernel that streams queries past keys. `stages` counts blocks of queries.
+
+    It has two consumers. Each takes half the keys if its registers hold both dK and dV, and
+    otherwise one takes dK and the other dV.
+    """
+    dim = problem.head_dim
+    keys = 2 * MMA_ROWS if dim <= 128 else MMA_ROWS
+    room = target.shared_bytes - BARRIER_BYTES - 2 * 2 * keys * dim
+    stages = min(room // (MMA_ROWS * (2 * 2 * dim + 3 * 4)), 4)
+    return Tiling(2 * MMA_ROWS, keys, stages, target.multiprocessors, stream_k=False)

@@ -11,9 +11,11 @@ from jaxtyping import Array, Int32, Shaped
 from pallas_kernels.common.mosaic_private import tiled_layout
 from pallas_kernels.common.ptx import Layout
 
-# The layout of a matmul's accumulator, for `wgmma` and `mma` alike, and of one value for each row.
+# The layout of a matmul's accumulator, for `wgmma` and `mma` alike, and of one value for each row
+# or column of it.
 ACCUMULATOR = plgpu.Layout.WGMMA
 PER_ROW = ACCUMULATOR.reduce(1)
+PER_COLUMN = ACCUMULATOR.reduce(0)
 
 
 def swizzled(head_dim: int) -> tuple[Any, ...]:
@@ -37,6 +39,16 @@ def row_numbers(count: int, layout: Layout) -> Int32[Array, "count"]:
     return plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout.reduce(1))
 
 
+def column_numbers(shape: tuple[int, ...]) -> Int32[Array, "rows columns"]:
+    """The column of each element of an accumulator."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=ACCUMULATOR)
+
+
+def broadcast_columns(values: Shaped[Array, "columns"], rows: int) -> Shaped[Array, "rows columns"]:
+    """Repeats each column's value down the column."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, (rows, values.size), [1]), ACCUMULATOR)
+
+
 def broadcast_rows(
     values: Shaped[Array, "rows"], columns: int, layout: Layout = ACCUMULATOR
 ) -> Shaped[Array, "rows columns"]:
@@ -44,5 +56,11 @@ def broadcast_rows(
     return plgpu.layout_cast(lax.broadcast_in_dim(values, (values.size, columns), [0]), layout)
 
 
-def filled(shape: tuple[int, ...], value: float, layout: Layout) -> Array:
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+def cut_columns(x: Array, count: int) -> list[Array]:
+    """`count` equal parts of a tile, from left to right."""
+    width = x.shape[1] // count
+    return [x[:, i * width : (i + 1) * width] for i in range(count)]
+
+
+def filled(shape: tuple[int, ...], value: float, layout: Layout, dtype: Any = jnp.float32) -> Array:
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)

@@ -16,7 +16,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
-from jaxtyping import Array, Bool, Int32, Shaped
+from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
 from pallas_kernels.common.mosaic_private import (
     from_registers,
@@ -64,6 +64,7 @@ def _accesses(
     i32, i64 = int_type(32), int_type(64)
     ref_type = ir.MemRefType(ref.type)
     length, width = ref_type.shape[0], math.prod(ref_type.shape[1:])
+    stride = ref_type.get_strides_and_offset()[0][0]  # more than `width` in a slice of columns
     base = llvm.ptrtoint(i64, pointer_to(ref))
     item_bytes = mgpu.bytewidth(ref_type.element_type)
     if len(shape) == 2:
@@ -72,7 +73,7 @@ def _accesses(
     for (index, register), element in zip(registers, layout.thread_idxs(shape), strict=True):
         row = vector.extract(register, [], [0])
         valid = arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(length, i32))
-        offset = arith.muli(arith.extui(i64, row), mgpu.c(width * item_bytes, i64))
+        offset = arith.muli(arith.extui(i64, row), mgpu.c(stride * item_bytes, i64))
         address = arith.addi(base, offset)
         if len(shape) == 2:
             column = arith.index_cast(i64, element[1])
@@ -186,30 +187,76 @@ def zero_row(tile: Ref, row: Int32[Array, ""], transforms: tuple[Any, ...]) -> N
             return arith.divui(x, mgpu.c(y, i32)), arith.remui(x, mgpu.c(y, i32))
 
         group, within = divmod_(row.registers.item(), rows)
-        chunk, word = divmod_(divmod_(mgpu.thread_idx(), 128)[1], words)
-        offset = group
-        for size, index in ((chunks, chunk), (rows, within), (words, word)):
-            offset = arith.addi(arith.muli(offset, mgpu.c(size, i32)), index)
-        with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, chunk, mgpu.c(chunks, i32))):
-            pointer = offset_pointer(pointer_to(tile), offset, i32)
-            llvm.store(mgpu.c(0, i32), pointer)
+        thread = divmod_(mgpu.thread_idx(), 128)[1]
+        for first in range(0, chunks * words, 128):
+            chunk, word = divmod_(arith.addi(thread, mgpu.c(first, i32)), words)
+            offset = group
+            for size, index in ((chunks, chunk), (rows, within), (words, word)):
+                offset = arith.addi(arith.muli(offset, mgpu.c(size, i32)), index)
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, chunk, mgpu.c(chunks, i32))):
+                pointer = offset_pointer(pointer_to(tile), offset, i32)
+                llvm.store(mgpu.c(0, i32), pointer)
 
     zero(tile, row)
 
 
-def reciprocal(x: Array, layout: Layout) -> Array:
-    """`1 / x` in one instruction, good to one unit in the last place."""
-
+def count_bits(x: Int32[Array, "..."], layout: Layout) -> Int32[Array, "..."]:
     @plgpu.inline_mgpu(
         arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
     )
-    def invert(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        def one(value: ir.Value, _: Any) -> ir.Value:
-            return llvm.inline_asm(value.type, [value], "rcp.approx.ftz.f32 $0, $1;", "=f,f")
+    def count(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return x.foreach(lambda value, _: llvm.intr_ctpop(value), create_array=True, is_signed=True)
 
-        return x.foreach(one, create_array=True)
+    return count(x)
 
-    return invert(x)
+
+def fma(a: Array, b: Array, c: Array, layout: Layout) -> Float32[Array, "..."]:
+    """`a * b + c`, of float32 arrays of one shape, rounded once wherever it stands."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,) * 3, return_type=plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout=layout)
+    )
+    def fuse(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        tiled, code = layout.to_mgpu(), "fma.rn.f32 $0, $1, $2, $3;"
+        registers = np.empty(arrays[0].registers.shape, object)
+        for index, register in np.ndenumerate(arrays[0].registers):
+            operands = (
+                [vector.extract(array.registers[index], [], [i]) for array in arrays]
+                for i in range(tiled.vector_length)
+            )
+            sums = [llvm.inline_asm(ir.F32Type.get(), each, code, "=f,f,f,f") for each in operands]
+            registers[index] = vector.from_elements(register.type, sums)
+        return from_registers(registers, tiled)
+
+    return fuse(a, b, c)
+
+
+def plus_columns(
+    x: Float32[Array, "rows"], columns: int, layout: Layout
+) -> Float32[Array, "rows columns"]:
+    """`x[:, None] + arange(columns)`, in one addition of a constant for each element.
+
+    The same made of an iota would take a conversion too, or a register for each column.
+    """
+    shape = (x.size, columns)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout.reduce(1),),
+        return_type=plgpu.ShapeDtypeStruct(shape, x.dtype, layout=layout),
+    )
+    def add(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        tiled, f32 = layout.to_mgpu(), ir.F32Type.get()
+        own_first = arith.index_cast(int_type(32), next(iter(tiled.thread_idxs(shape)))[1])
+        registers = (
+            x.broadcast_in_dim(shape, (0,), tiled) + arith.sitofp(f32, own_first)
+        ).registers
+        for index, register in np.ndenumerate(registers):
+            first = tiled.tiling.untile_indices(index)[1]
+            offsets = [mgpu.c(first + i, f32) for i in range(tiled.vector_length)]
+            registers[index] = arith.addf(register, vector.from_elements(register.type, offsets))
+        return from_registers(registers, tiled)
+
+    return add(x)
 
 
 def any_in_warp(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:

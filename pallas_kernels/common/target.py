@@ -9,7 +9,9 @@ from jax.typing import DTypeLike
 
 OLDEST_JAX = (0, 11, 2)
 PAGE_SIZES = (8, 16, 32, 64, 128, 256)
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 256  # where one warpgroup holds all of the output's columns
+WIDE_VALUE_DIMS = (128, 256, 384, 512)  # where two divide them
+MAX_ROPE_DIM = 64
 MMA_ROWS = 64  # the rows that one warpgroup multiplies at once
 BARRIER_BYTES = 2048  # shared memory left for barriers and alignment
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, by CUDA, for each thread block
@@ -65,8 +67,45 @@ def why_not_this_jax() -> str | None:
     return None
 
 
+def why_not_hopper() -> str | None:
+    """Why the kernels that only Hopper has cannot run on the default device, or None."""
+    target = current_target()
+    if target is None:
+        return "the default device is not an NVIDIA GPU"
+    if not target.has_wgmma:
+        major, minor = target.capability
+        return f"it needs a Hopper GPU, of compute capability 9.0, and this one has {major}.{minor}"
+    return why_not_this_jax()
+
+
+def is_wide(head_dim: int, latent_dim: int | None) -> bool:
+    """Whether such a pool takes the kernel in which two warpgroups divide the output's columns."""
+    return latent_dim is not None or head_dim > MAX_HEAD_DIM
+
+
+def _why_not_these_sizes(head_dim: int, latent_dim: int | None) -> str | None:
+    if latent_dim is not None:
+        rope_dim = head_dim - latent_dim
+        if latent_dim not in WIDE_VALUE_DIMS or rope_dim % 16 or rope_dim > MAX_ROPE_DIM:
+            return (
+                f"the kernels take a latent_dim in {WIDE_VALUE_DIMS} and a rope_dim that is a "
+                f"multiple of 16 up to {MAX_ROPE_DIM}, not {latent_dim} and {rope_dim}"
+            )
+    elif head_dim % 16 or (head_dim > MAX_HEAD_DIM and head_dim not in WIDE_VALUE_DIMS):
+        return (
+            f"the kernels take a head_dim that is a multiple of 16 up to {MAX_HEAD_DIM}, or on "
+            f"Hopper a multiple of 128 up to {max(WIDE_VALUE_DIMS)}, not {head_dim}"
+        )
+    return None
+
+
 def why_unsupported(
-    *, q_dtype: DTypeLike, pool_dtype: DTypeLike, head_dim: int, page_size: int
+    *,
+    q_dtype: DTypeLike,
+    pool_dtype: DTypeLike,
+    head_dim: int,
+    page_size: int,
+    latent_dim: int | None = None,
 ) -> str | None:
     """Why the kernels cannot serve such a call on the default device, or None if they can."""
     target = current_target()
@@ -82,11 +121,14 @@ def why_unsupported(
         return f"the kernels take bfloat16 or float16, and q is {q_dtype}"
     if pool_dtype not in (q_dtype, jnp.float8_e4m3fn):
         return f"the kernels take pages of q's dtype ({q_dtype}) or float8_e4m3fn, not {pool_dtype}"
-    if head_dim % 16 or head_dim > MAX_HEAD_DIM:
-        return (
-            f"the kernels take a head_dim that is a multiple of 16 up to {MAX_HEAD_DIM}, "
-            f"not {head_dim}"
-        )
+    if reason := _why_not_these_sizes(head_dim, latent_dim):
+        return reason
+    if is_wide(head_dim, latent_dim):
+        pool = f"head_dim {head_dim}" if latent_dim is None else "a LatentPages"
+        if not target.has_wgmma:
+            return f"the kernels take {pool} only on Hopper"
+        if pool_dtype != q_dtype:
+            return f"the kernels take {pool} only with pages of q's dtype, not {pool_dtype}"
     if page_size not in PAGE_SIZES:
         return f"the kernels take a page_size that is a power of two from 8 to 256, not {page_size}"
     return None

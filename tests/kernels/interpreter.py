@@ -9,7 +9,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jax._src import source_info_util
+import numpy as np
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common import ptx
 
 
-def gather(ref, rows, layout, columns=None):
+def gather(ref, rows, layout, columns=None, once=False):
     valid = (rows >= 0) & (rows < ref.shape[0])
     values = ref[...][jnp.where(valid, rows, 0)]
     if ref.ndim == 1:
@@ -38,22 +38,35 @@ def scatter(ref, rows, value, layout):
             ref[rows[i]] = value[i]
 
 
+def store_narrow(ref, value, layout):
+    ref[...] = value
+
+
 def take_ticket(counter, into):
-    into[0] = _atomic_increment(counter)
-
-
-def _atomic_increment(counter):
-    ticket = counter[0]
-    counter[0] = ticket + 1
-    return ticket
+    with jax.named_scope("atomic"):
+        ticket = counter[0]
+        counter[0] = ticket + 1
+    into[0] = ticket
 
 
 def zero_row(tile, row, transforms):
     tile[pl.ds(row, 1)] = jnp.zeros((1, tile.shape[1]), tile.dtype)
 
 
-def reciprocal(x, layout):
-    return 1 / x
+def count_bits(x, layout):
+    return jax.lax.population_count(x)
+
+
+def fma(a, b, c, layout):
+    def exactly(a, b, c):
+        with np.errstate(all="ignore"):
+            return np.float32(np.float64(a) * np.float64(b) + np.float64(c))
+
+    return jax.pure_callback(exactly, jax.ShapeDtypeStruct(a.shape, a.dtype), a, b, c)
+
+
+def plus_columns(x, columns, layout):
+    return x[:, None] + jnp.arange(columns, dtype=x.dtype)[None]
 
 
 def any_in_warp(flags, layout):
@@ -71,12 +84,22 @@ def wgmma(accumulator, a, b):
     primitives.wgmma(accumulator, a, b)
 
 
+class _NumPyInOneOrder:
+    """NumPy, but a product does not depend on its shape, as with tensor cores and unlike BLAS."""
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def matmul(self, a, b, dtype):
+        return np.matmul(a, b, dtype=np.float64).astype(dtype)
+
+
 def _exempting_private_memory(check):
     """Registers belong to one thread, and an atomic operation cannot race."""
     registers = shared_memory.get_memory_space_idx(plgpu.MemorySpace.REGS)
 
     def filtered(self, thread, clock, key, access, source_info=None):
-        atomic = source_info and "_atomic_increment" in source_info_util.summarize(source_info)
+        atomic = source_info and "atomic" in str(source_info.name_stack)
         if key.memory_space_id != registers and not atomic:
             check(self, thread, clock, key, access, source_info)
 
@@ -85,11 +108,13 @@ def _exempting_private_memory(check):
 
 @contextlib.contextmanager
 def interpreter():
-    models = (gather, scatter, take_ticket, zero_row, reciprocal, any_in_warp, sync)
+    memory = gather, scatter, store_narrow, take_ticket, zero_row
+    models = *memory, count_bits, fma, plus_columns, any_in_warp, sync
     races = GPURaceDetectionState
     gpu_callbacks.reset_gpu_interpret_mode_state()
     with (
         mock.patch.multiple(ptx, **{model.__name__: model for model in models}),
+        mock.patch.object(gpu_callbacks, "np", _NumPyInOneOrder()),
         mock.patch.multiple(
             plgpu,
             wgmma=wgmma,
@@ -104,6 +129,8 @@ def interpreter():
             check_read=_exempting_private_memory(races.check_read),
             check_write=_exempting_private_memory(races.check_write),
         ),
+        # The interpreter's callbacks cannot be rematerialised.
+        mock.patch.object(jax, "checkpoint", lambda function, **_: function),
         jax.default_device(jax.devices("cpu")[0]),
         plgpu.force_gpu_interpret_mode(
             plgpu.InterpretGPUParams(detect_races=True, on_race="raise")

@@ -1,5 +1,6 @@
 """The kernels lower for CUDA on every architecture that they claim, at real sizes, with no GPU."""
 
+import dataclasses
 import itertools
 from unittest import mock
 
@@ -12,8 +13,9 @@ import pallas_kernels
 from pallas_kernels.attention import tuning
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.common import target
-from pkvjax import Batch, KVPages, paged_attention
-from tests.kernels.backends import needs_kernels, pretend
+from pkvjax import Batch, KVPages, LatentPages, paged_attention
+from tests.attention.test_score_fn import every_operation
+from tests.kernels.backends import kernels_in, needs_kernels, pretend
 from tests.marks import quick_only
 from tests.modes import in_each_mode
 
@@ -31,7 +33,7 @@ def gpu(capability):
     return target.Target(capability, multiprocessors=100, has_wgmma=capability == (9, 0))
 
 
-def lower(capability, call, layers=1):
+def lower(capability, call, layers=1, width=512, backward=False, mask=None, score_fn=None):
     max_q_len, group, head_dim, page_size, dtype, pool_dtype, options = CALLS[call]
     rows, tokens, heads = 64, max(max_q_len, 64), 8 * group
 
@@ -39,23 +41,30 @@ def lower(capability, call, layers=1):
         per_head = jnp.ones(heads)
         extras = dict(window=99, soft_cap=30.0, alibi_slopes=per_head, sinks=per_head)
         batch = Batch.create(tables, kv_lens, q_lens, num_tokens=tokens, max_q_len=max_q_len)
+        if mask is not None:
+            batch = mask(batch, jnp.resize(kv_lens, tokens))
         for _ in range(layers):
             q, lse = paged_attention(
                 q, KVPages(pool), batch, return_lse=True, implementation="pallas",
-                **(extras if options else {}),
+                score_fn=score_fn, **(extras if options else {}),
             )  # fmt: skip
         return q, lse
+
+    def gradients(q, pool, *batch):
+        results, pullback = jax.vjp(lambda *args: attend(*args, *batch), q, pool)
+        return pullback(results)
 
     pages = 2**33 // (16 * page_size * head_dim)
     shapes = [
         ((tokens, heads, head_dim), dtype),
         ((pages, 2, 8, page_size, head_dim), pool_dtype),
-        ((rows, 512), jnp.int32),
+        ((rows, width), jnp.int32),
         *[((rows,), jnp.int32)] * 2,
     ]
     arch = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: capability)
     with pretend(gpu(capability)), arch:
-        traced = jax.jit(attend).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+        function = jax.jit(gradients if backward else attend)
+        traced = function.trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
         return traced.lower(lowering_platforms=("cuda",))
 
 
@@ -75,6 +84,60 @@ def lower(capability, call, layers=1):
 )
 def test_lowers_to_two_kernels(capability, call):
     assert lower(capability, call).as_text().count("custom_call @mosaic_gpu") == 2
+
+
+@needs_kernels
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "kernels"), [((9, 0), 4), ((8, 0), 2)], ids=str)
+def test_only_hopper_has_backward_kernels(capability, kernels):
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
+        lowered = lower(capability, "prefill-options", backward=True)
+    assert lowered.as_text().count("custom_call @mosaic_gpu") == kernels
+
+
+MASKS = {"tree": Batch.as_tree, "ranges": lambda batch, x: batch.with_key_range(x, x + 9)}
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("capability", "mask"),
+    quick_only([((9, 0), "tree")], list(itertools.product([(8, 0), (9, 0)], MASKS))),
+    ids=str,
+)
+def test_masks_and_every_operation_of_a_score_fn_lower(capability, mask):
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
+        lowered = lower(capability, "prefill-options", mask=MASKS[mask], score_fn=every_operation)
+    assert lowered.as_text().count("custom_call @mosaic_gpu") == 2
+
+
+# The pool's shape, latent_dim, query heads and max_q_len
+WIDE_CALLS = {
+    "latent-decode": ((9000, 64, 576), 512, 16, 1),
+    "latent-prefill": ((9000, 16, 288), 256, 20, 512),
+    "plain-decode": ((9000, 2, 2, 16, 512), None, 16, 1),
+    "plain-prefill": ((9000, 2, 2, 256, 384), None, 16, 512),
+}
+
+
+@needs_kernels
+@pytest.mark.parametrize("call", quick_only(["latent-decode"], WIDE_CALLS))
+def test_wide_calls_lower_to_two_kernels_and_differentiate_in_xla(call):
+    shape, latent_dim, heads, max_q_len = WIDE_CALLS[call]
+
+    def loss(q, pool, *batch):
+        pages = KVPages(pool) if latent_dim is None else LatentPages(pool, latent_dim=latent_dim)
+        batch = Batch.create(*batch, num_tokens=len(q), max_q_len=max_q_len)
+        return paged_attention(q, pages, batch, scale=0.1, implementation="pallas").sum()
+
+    q, pool = (jax.ShapeDtypeStruct(x, BF16) for x in ((4 * max_q_len, heads, shape[-1]), shape))
+    batch = (jax.ShapeDtypeStruct(x, jnp.int32) for x in ((4, 512), (4,), (4,)))
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
+        assert kernels_in(jax.grad(loss), q, pool, *batch) == 2
+
+
+@needs_kernels
+def test_rows_too_short_to_split_need_no_combine_kernel():
+    assert lower((9, 0), "decode", width=8).as_text().count("custom_call @mosaic_gpu") == 1
 
 
 @needs_kernels
@@ -132,6 +195,18 @@ def test_tiles_fit_shared_memory(capability):
         assert tiling.stages >= 2 and tiling.workers > 0 and bool(tiling.fp8_stages) <= fp8
 
 
+@pytest.mark.parametrize("value_dim", target.WIDE_VALUE_DIMS)
+def test_wide_tiles_leave_room_for_two_buffers(value_dim):
+    plain = Problem(
+        9, 9, 1, 16, value_dim, 1, 16, 1, 1, np.dtype(BF16), False, 1.0, None, None, False
+    )
+    latents = (
+        dataclasses.replace(plain, head_dim=value_dim + rope_dim, latent_dim=value_dim)
+        for rope_dim in range(0, target.MAX_ROPE_DIM + 1, 16)
+    )
+    assert all(tuning.choose(x, gpu((9, 0))).stages * x.halves >= 2 for x in (plain, *latents))
+
+
 @needs_kernels
 @pytest.mark.parametrize(
     ("device", "changes", "reason"),
@@ -142,6 +217,11 @@ def test_tiles_fit_shared_memory(capability):
         (gpu((9, 0)), {"pool_dtype": FP16}, "not float16"),
         (gpu((8, 0)), {"head_dim": 120}, "not 120"),
         (gpu((8, 0)), {"head_dim": 272}, "not 272"),
+        (gpu((8, 0)), {"head_dim": 512}, "head_dim 512 only on Hopper"),
+        (gpu((9, 0)), {"head_dim": 512, "pool_dtype": FP8}, "not float8_e4m3fn"),
+        (gpu((10, 0)), {"latent_dim": 128}, "a LatentPages only on Hopper"),
+        (gpu((9, 0)), {"latent_dim": 96}, "not 96 and 32"),
+        (gpu((9, 0)), {"head_dim": 640, "latent_dim": 512}, "not 512 and 128"),
         (gpu((8, 0)), {"page_size": 24}, "not 24"),
     ],
 )

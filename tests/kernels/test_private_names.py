@@ -8,7 +8,7 @@ import pytest
 
 import pallas_kernels
 from pkvjax import CausalLM
-from pkvjax.attention import dispatch
+from pkvjax.attention import passes
 from tests.kernels.backends import H100, kernels_in, needs_kernels, pretend
 from tests.models import tiny
 
@@ -22,7 +22,7 @@ def mgpu():
     from pallas_kernels.common import mosaic_private
 
     mosaic_private.first_missing.cache_clear()
-    dispatch._warn_once.cache_clear()
+    passes.warn_of_xla.cache_clear()
     yield mosaic_private.mgpu
     mosaic_private.first_missing.cache_clear()
 

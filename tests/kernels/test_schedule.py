@@ -10,6 +10,7 @@ import pytest
 
 from pallas_kernels.attention import tuning
 from pallas_kernels.attention.items import Combine, Item, slot_size
+from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.schedule.build import build
 from tests.kernels.backends import H100
@@ -23,6 +24,7 @@ RAGGED = dataclasses.replace(DECODE, tokens=900, max_q_len=900)
 PROBLEMS = {
     "decode": DECODE,
     "verify-window": dataclasses.replace(DECODE, tokens=100, max_q_len=4, window=1000),
+    "two-heads-a-lane": dataclasses.replace(DECODE, kv_heads=14, group=1),
     "ragged": RAGGED,
     "ragged-window": dataclasses.replace(RAGGED, window=3000),
 }
@@ -33,18 +35,18 @@ _build = jax.jit(build, static_argnums=(0, 1))
 def runs(problem, kv_lens, q_lens, tables=OWN_PAGES):
     """The items that each worker, or each draw from the queue, gets; and the schedule."""
     tiling = tuning.choose(problem, H100)
-    work, slots = jax.device_get(
-        _build(problem, tiling, tables, np.int32(kv_lens), np.int32(q_lens))
+    (work,), slots = jax.device_get(
+        _build(problem, tiling, tables, np.int32(kv_lens), np.int32(q_lens), Mask())
     )
     items = [Item(*map(int, line)) for line in work.items]
     assert items[-1].queries == 0
     result = []
-    for line in range(tiling.workers if tiling.one_query_tile else len(items)):
+    for line in range(tiling.workers if tiling.stream_k else len(items)):
         result.append([])
         while items[line].queries:
             result[-1].append(items[line])
             line = items[line].successor
-    if not tiling.one_query_tile:
+    if not tiling.stream_k:
         live = [bool(run) for run in result]
         assert live == sorted(live, reverse=True), "a gap would end the queue early"
     return result, items, work, slots, tiling
@@ -59,6 +61,8 @@ def test_every_query_meets_its_keys_once(name, seed):
     q_lens = np.where(np.cumsum(q_lens) <= problem.tokens, q_lens, 0)
     kv_lens = q_lens + (2 ** rng.uniform(0, 15.9, 24)).astype(int) - 1
     tables = OWN_PAGES.copy()
+    if seed % 3 == 2:  # rows in lockstep, whose windows start together
+        kv_lens = q_lens + np.repeat((kv_lens - q_lens)[::6], 6)
     for row in range(1, 24 * (seed % 3 > 0)):
         pages = rng.choice([0, 7, 8, 40, 41, 300, 4096])
         tables[row, :pages] = tables[row - 1, :pages]
@@ -76,8 +80,8 @@ def test_every_query_meets_its_keys_once(name, seed):
             met[query].append((item, item.slot + i))
     for number in range(work.counts[0]):
         item, sources = Combine.read(work.combines, number)
-        for first, second, splits in sources if item.queries else ():
-            starts = [first, *(second + slot_size(problem, tiling) * np.arange(splits))][:splits]
+        for first, second, stride, splits in sources if item.queries else ():
+            starts = [first, *(second + stride * np.arange(splits))][:splits]
             for i, query in enumerate(queries_of(item)):
                 combined[query] += [start + i for start in starts]
 
@@ -95,9 +99,12 @@ def test_every_query_meets_its_keys_once(name, seed):
         for item in items:
             seems_at = item.prefix + token - item.first_token
             if (item.row, seems_at) != (row, position):
-                pages = -(-item.key_stop // problem.page_size)
-                assert (tables[item.row, :pages] == tables[row, :pages]).all()
-                assert item.key_stop <= min(position, seems_at) and max(position, seems_at) < window
+                pages = np.arange(item.key_start, item.key_stop) // problem.page_size
+                assert (tables[item.row, pages] == tables[row, pages]).all()
+                assert item.key_stop <= position <= seems_at
+                assert item.key_stop <= item.prefix >= kv_lens[row] - q_lens[row]
+        if problem.window is not None:
+            assert work.sight.positions[token] == position
         places = sorted(place for item, place in pairs if item.slot >= 0)
         assert len(places) == len(items) or len(items) == 1
         assert sorted(combined.pop((token, head), [])) == places
@@ -118,6 +125,24 @@ def test_shared_pages_are_read_once_for_each_tile_of_queries():
     by_worker, *_, tiling = runs(DECODE, [3100] * 24, q_lens, tables)
     # The idle row moves the first tile's end into a group, whose rows still share their keys.
     assert sum(steps(run, tiling) for run in by_worker) == 2 * (2 * 8 + 8 * 16 + 23)
+
+
+def test_rows_share_pages_beside_a_prompt():
+    """Row 0 is a prompt, and the others have 3 tokens each after 2,048 that they share."""
+    tables = OWN_PAGES.copy()
+    tables[1:, :128] = tables[1, :128]
+    by_worker, *_ = runs(RAGGED, [25] + [2051] * 23, [25] + [3] * 23, tables)
+    # The 345 queries of the bundle take three tiles.
+    items = [item for run in by_worker for item in run]
+    assert sum(max(i.key_stop - i.key_start, 0) for i in items) == 2 * (25 + 3 * 2048 + 23 * 3)
+
+
+def test_rows_past_their_window_share_what_is_left_of_it():
+    tables = np.broadcast_to(OWN_PAGES[0], OWN_PAGES.shape).copy()
+    tables[:, :250] = -np.arange(24)[:, None]  # left of the window
+    problem = dataclasses.replace(DECODE, window=1000)
+    by_worker, *_, tiling = runs(problem, [5000] * 24, [1] * 24, tables)
+    assert sum(steps(run, tiling) for run in by_worker) == 2 * (2 * 8 + 24)
 
 
 def test_skewed_decode_is_shared_equally():
@@ -142,7 +167,7 @@ def test_work_follows_the_window():
 def test_workspace_does_not_grow_with_the_pool_or_the_table(problem):
     def sizes(problem):
         lens, tables = np.zeros(24, np.int32), np.zeros((24, problem.width), np.int32)
-        work, slots = _build(problem, tuning.choose(problem, H100), tables, lens, lens)
-        return [array.shape for array in work], int(slots)
+        (work,), slots = _build(problem, tuning.choose(problem, H100), tables, lens, lens, Mask())
+        return jax.tree.map(np.shape, work), int(slots)
 
     assert sizes(problem) == sizes(dataclasses.replace(problem, pages=10**6, width=10**5))

@@ -1,13 +1,16 @@
-"""The entry point, where traced lengths are made harmless: the kernels trust the list."""
+"""The entry point: rows, then the prefixes that they share, then the schedule that suits them."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
+from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.problem import Problem, Schedule
+from pallas_kernels.attention.schedule.in_order import in_order
+from pallas_kernels.attention.schedule.prefixes import find_bundles
 from pallas_kernels.attention.schedule.rows import Rows
 from pallas_kernels.attention.schedule.stream_k import stream_k
 from pallas_kernels.attention.schedule.work_queue import work_queue
-from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.attention.tuning import Tiling, bundle_rows
 
 
 def build(
@@ -16,17 +19,30 @@ def build(
     block_tables: Int32[Array, "rows width"],
     kv_lens: Int32[Array, " rows"],
     q_lens: Int32[Array, " rows"],
-) -> tuple[Schedule, int]:
-    """The schedule, and how many queries' partial results the workspace must have room for."""
-    kv_lens = jnp.clip(kv_lens, 0, problem.width * problem.page_size)
-    wanted = jnp.clip(q_lens, 0, problem.tokens)
-    starts = jnp.minimum(jnp.cumsum(wanted) - wanted, problem.tokens)
-    starts = jnp.where(starts < 0, problem.tokens, starts)  # the sum overflowed
-    q_lens = jnp.minimum(wanted, problem.tokens - starts)
-    row = jnp.arange(kv_lens.size, dtype=jnp.int32)
-    rows = Rows(row, starts, kv_lens - wanted, q_lens * problem.group, kv_lens, jnp.zeros_like(row))
-    if tiling.one_query_tile:
-        items, combines, num_combines, partials = stream_k(problem, tiling, rows, block_tables)
+    mask: Mask,
+) -> tuple[list[Schedule], int]:
+    """A schedule for each launch, and how many queries the workspace must have room for.
+
+    Only a batch-invariant call has more than one launch.
+    """
+    rows = Rows.of(problem, kv_lens, q_lens)
+    sight = rows.sight(problem, mask)
+    own, levels = find_bundles(
+        problem,
+        rows.cut_at_gaps(problem, sight),
+        block_tables,
+        num_levels=tiling.prefix_levels,
+        capacity=bundle_rows(problem, tiling),
+        min_keys=tiling.keys,
+    )
+    if problem.batch_invariant:
+        launches, workspace = in_order(problem, tiling, sight, rows, own, levels)
+        combines, num_combines = None, jnp.int32(0)
     else:
-        items, combines, num_combines, partials = work_queue(problem, tiling, rows)
-    return Schedule(items, combines, jnp.stack([num_combines, (starts + q_lens)[-1]])), partials
+        schedule = stream_k if tiling.stream_k else work_queue
+        items, combines, num_combines, workspace = schedule(problem, tiling, sight, own, levels)
+        launches = [items]
+    counts = jnp.stack([num_combines, rows.num_tokens(problem)])
+    if not (problem.uses_positions and (tiling.prefix_levels or problem.tree_words)):
+        sight = sight._replace(positions=None, depths=None)
+    return [Schedule(items, combines, counts, sight) for items in launches], workspace

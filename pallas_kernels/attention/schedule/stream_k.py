@@ -10,25 +10,51 @@ Any later split is the first item of some worker, and takes that worker's slot.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
 
-from pallas_kernels.attention.items import Combine, Partials, slot_size
+from pallas_kernels.attention.items import Combine, Item, Partials, slot_size
+from pallas_kernels.attention.mask import Sight
 from pallas_kernels.attention.problem import Problem
-from pallas_kernels.attention.schedule.prefixes import Level, find_bundles
-from pallas_kernels.attention.schedule.rows import Rows, cut, locate, take, whole_tile
+from pallas_kernels.attention.schedule.prefixes import Level, all_partials, with_bundles
+from pallas_kernels.attention.schedule.rows import Rows, cut, running_sum, take, whole_tile
 from pallas_kernels.attention.tuning import Tiling
-from pallas_kernels.common.integers import Ints, cdiv, div, rem
+from pallas_kernels.common.integers import Ints, cdiv, div, locate, rem
 
 
 def stream_k(
-    problem: Problem, tiling: Tiling, rows: Rows, block_tables: Int32[Array, "rows width"]
+    problem: Problem, tiling: Tiling, sight: Sight, rows: Rows, levels: list[Level]
 ) -> tuple[Ints, Ints, Ints, int]:
-    workers, heads, room = tiling.workers, problem.kv_heads, slot_size(problem, tiling)
-    num_rows, levels = rows.row.size, list[Level]()
-    if tiling.prefix_levels:
-        rows, levels = find_bundles(problem, tiling, _active_first(rows), block_tables)
-    # From here on a bundle counts as a row. The real rows come first.
-    every = jax.tree.map(lambda *x: jnp.concatenate(x), rows, *(level.bundles for level in levels))
+    """Makes one schedule, and repeats it in lanes that differ only in their KV heads.
+
+    Neighbouring workers then read neighbouring parts of a page at about the same time, which
+    memory serves faster than scattered reads.
+    """
+    lanes = tiling.lanes
+    items, combines, num_combines, workspace = _one_lane(problem, tiling, sight, rows, levels)
+    items, combines = jax.tree.map(lambda column: column[..., None], (items, combines))
+    lane = jnp.arange(lanes, dtype=jnp.int32)[None]
+
+    def in_lanes(item: Item) -> Item:
+        return item._replace(
+            kv_head=item.kv_head * lanes + lane,
+            slot=jnp.where(item.slot < 0, -1, item.slot + lane * workspace),
+            successor=item.successor * lanes + lane,
+        )
+
+    sources = tuple(
+        each._replace(first=each.first + lane * workspace, second=each.second + lane * workspace)
+        for each in combines.sources
+    )
+    tables = in_lanes(items).table(), Combine(in_lanes(combines.item), sources).table()
+    item_table, combine_table = (table.reshape(-1, table.shape[-1]) for table in tables)
+    return item_table, combine_table, lanes * num_combines, lanes * workspace
+
+
+def _one_lane(
+    problem: Problem, tiling: Tiling, sight: Sight, rows: Rows, levels: list[Level]
+) -> tuple[Item, Combine, Ints, int]:
+    workers, heads = tiling.workers // tiling.lanes, problem.kv_heads // tiling.lanes
+    room = slot_size(problem, tiling)
+    num_rows, every = rows.row.size, with_bundles(rows, levels)
     max_rows = min(num_rows, problem.tokens)
     max_tiles = heads * (max_rows + len(levels) * (max_rows // 2))
     queries_of_a_head = problem.tokens * problem.group
@@ -36,8 +62,8 @@ def stream_k(
 
     zero = jnp.int32(0)
     active = (every.queries > 0).astype(jnp.int32)
-    steps = active * whole_tile(problem, tiling, every, zero, zero).steps(tiling)
-    tile_ends, step_ends = heads * jnp.cumsum(jnp.stack([active, steps]), axis=1)
+    steps = active * whole_tile(problem, tiling, sight, every, zero, zero).steps(tiling)
+    tile_ends, step_ends = heads * running_sum(jnp.stack([active, steps]))
     share = jnp.maximum(cdiv(step_ends[-1], workers), 1)
 
     def span(row: Ints, head: Ints | int) -> tuple[Ints, Ints]:
@@ -53,6 +79,7 @@ def stream_k(
         return Partials(
             (div(row, num_rows) * heads + head) * queries_of_a_head + first_token * problem.group,
             worker_slots + (first_worker + 1) * room + offset,
+            jnp.int32(room),
             div(start + length - 1, share) - first_worker + 1,
         )
 
@@ -69,13 +96,12 @@ def stream_k(
     worker = div(start, share)
     split, run_end = worker - div(tile_start, share), (worker + 1) * share
 
-    item = whole_tile(problem, tiling, every.take(row), head, zero)
+    item = whole_tile(problem, tiling, sight, every.take(row), head, zero)
     own = partials(row, head, item.first_token)
     is_bundle, is_bundled = row >= num_rows, take(every.first_key, row) > 0
     slot = jnp.where(split == 0, own.first, worker_slots + worker * room)
-    item = cut(item, tiling, start - tile_start, run_end - start)._replace(
+    item = cut(item, tiling, split, start - tile_start, run_end - start)._replace(
         queries=jnp.where(row < every.row.size, item.queries, 0),
-        split=split + is_bundle,
         slot=jnp.where((own.splits > 1) | is_bundle | is_bundled, slot, -1),
         successor=jnp.where(
             tile_start + length < run_end, workers + first_tile + head + 1, line.size - 1
@@ -91,19 +117,7 @@ def stream_k(
         row, head = jnp.append(row, div(index, heads)), jnp.append(head, rem(index, heads))
         is_listed = jnp.append(is_listed, take(rows.first_key, row[workers:]) > 0)
         num_lines += heads * jnp.where(rows.first_key > 0, jnp.arange(1, num_rows + 1), 0).max()
-    tile = whole_tile(problem, tiling, rows.take(row), head, zero)
-    sources = [partials(row, head, tile.first_token)]
-    for number, level in enumerate(levels, start=1):
-        first_row = take(level.first_row, row)
-        source = partials(number * num_rows + first_row, head, tile.first_token)
-        sources.append(source._replace(splits=jnp.where(first_row >= 0, source.splits, 0)))
-    combines = Combine(tile._replace(queries=is_listed * tile.queries), tuple(sources))
-    return item.table(), combines.table(), num_lines, worker_slots + workers * room
-
-
-def _active_first(rows: Rows) -> Rows:
-    """The rows in order but with the idle ones last, so that those part no neighbours."""
-    index = jnp.arange(rows.row.size, dtype=jnp.int32)
-    order = locate(jnp.cumsum(rows.queries > 0, dtype=jnp.int32), index)
-    rows = rows.take(order)
-    return rows._replace(queries=jnp.where(order < index.size, rows.queries, 0))
+    tile = whole_tile(problem, tiling, sight, rows.take(row), head, zero)
+    sources = all_partials(row, levels, lambda row: partials(row, head, tile.first_token))
+    combines = Combine(tile._replace(queries=is_listed * tile.queries), sources)
+    return item, combines, num_lines, worker_slots + workers * room

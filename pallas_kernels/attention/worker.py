@@ -1,0 +1,154 @@
+"""What the Hopper kernels have in common: persistent thread blocks that work through items.
+
+One thread block stays on each multiprocessor. Its warpgroups have one role each, and all follow
+the same items. Where those come from the work queue, the producer draws each one, and every role
+waits for `announced` to learn of it.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import pipeline
+from pallas_kernels.attention.items import Item
+from pallas_kernels.attention.problem import Inputs, Problem
+from pallas_kernels.attention.tuning import Tiling
+from pallas_kernels.common import ptx
+from pallas_kernels.common.integers import Ints, rem
+from pallas_kernels.common.types import Ref
+
+CONSUMER, DEQUANTIZER, PRODUCER = range(3)
+# For each count of (consumers, dequantizers): the registers of a thread in each role. (1, 0) is
+# absent, as two warpgroups both get the maximum by default.
+_REGISTERS = {
+    (2, 0): (240, 0, 24),
+    (1, 1): (240, 168, 96),
+    (1, 2): (240, 104, 40),
+    (2, 1): (216, 56, 24),
+}
+
+
+class Cursor(NamedTuple):
+    """How far a warpgroup has come."""
+
+    item: Item
+    items_done: Ints
+    steps_done: Ints  # KV tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    tiling: Tiling
+    items: Ref
+    counter: Ref | None  # of the items taken from the queue; None if there is no queue
+    tickets: Ref  # places in the queue that the producer has drawn
+    announced: Ref
+
+    def start(self) -> Cursor:
+        return Cursor(Item.read(self.items, lax.axis_index("worker")), jnp.int32(0), jnp.int32(0))
+
+    def advance(self, cursor: Cursor, *, draw: bool = False) -> Cursor:
+        """Moves to the next item. With a queue, the warpgroup that draws it tells the others."""
+        line = cursor.item.successor
+        if self.counter is not None:
+            box = rem(cursor.items_done, self.tickets.shape[0])
+            if draw:
+                ptx.take_ticket(self.counter, self.tickets.at[pl.ds(box, 1)])
+                plgpu.barrier_arrive(self.announced.at[box])
+            plgpu.barrier_wait(self.announced.at[box])
+            line = jnp.minimum(self.tiling.workers + self.tickets[box], self.items.shape[0] - 1)
+        steps_done = cursor.steps_done + cursor.item.steps(self.tiling)
+        return Cursor(Item.read(self.items, line), cursor.items_done + 1, steps_done)
+
+    @staticmethod
+    def each_item(work: Callable[..., tuple[Any, ...]], *state: Any) -> tuple[Any, ...]:
+        """Repeats `work` until the items end. `state` is a cursor, and whatever else it carries."""
+        return lax.while_loop(lambda state: state[0].item.queries > 0, lambda s: work(*s), state)
+
+    def fetch_items(self, problem: Problem, inputs: Inputs, ring: pipeline.Ring) -> None:
+        """The producer of a kernel that streams each item's keys and values."""
+
+        def work(cursor: Cursor) -> tuple[Cursor]:
+            def fetch() -> None:
+                pipeline.fetch(problem, self.tiling, inputs, ring, cursor.item, cursor.steps_done)
+
+            if self.counter is None:
+                following = self.advance(cursor)  # early, to hide the latency of reading it
+                fetch()
+                return (following,)
+            fetch()
+            return (self.advance(cursor, draw=True),)  # late, so that an idle worker gets the item
+
+        (end,) = self.each_item(work, self.start())
+        pipeline.finish_fetching(ring, end.steps_done)
+
+    def rank(self, me: Ints) -> tuple[Ints, int]:
+        """A consumer's number among those of all workers, and how many there are."""
+        consumers = self.tiling.consumers
+        return lax.axis_index("worker") * consumers + me, self.tiling.workers * consumers
+
+    def play(self, role: int, work: Callable[[Ints], None]) -> None:
+        """Runs `work` in the warpgroups that have this role, with their number among those."""
+        counts = (self.tiling.consumers, self.tiling.dequantizers, 1)
+        me = lax.axis_index("warpgroup") - sum(counts[:role])
+
+        @pl.when((me >= 0) & (me < counts[role]))
+        def _() -> None:
+            if registers := _REGISTERS.get(counts[:2]):
+                action = "increase" if role == CONSUMER else "decrease"
+                plgpu.set_max_registers(registers[role], action=action)  # type: ignore[arg-type]
+            work(me)
+
+
+def needs_counter(tiling: Tiling, inputs: Inputs) -> bool:
+    """Whether the forward schedule is a queue with more items than the workers start on."""
+    return not tiling.stream_k and len(inputs.schedule.items) > tiling.workers + 1
+
+
+def launch(
+    body: Callable[..., None],
+    tiling: Tiling,
+    inputs: tuple[Inputs, *tuple[Any, ...]],
+    out_types: Any,
+    scratch: Any,
+    *,
+    has_queue: bool,
+) -> Any:
+    """Runs `body(worker, *inputs, outputs, scratch)` in every warpgroup."""
+    counter = jax.new_ref(jnp.zeros(1, jnp.int32)) if has_queue else None
+    if has_queue:
+        # In a scan, XLA would point this kernel at slices of stacked operands, and forget that it
+        # updates the counter in place.
+        inputs = lax.optimization_barrier(inputs)
+    # The producer is never more items ahead than there are stages to fill.
+    boxes = tiling.stages + tiling.fp8_stages + 2
+    mailbox = plgpu.SMEM((boxes,), jnp.int32), plgpu.Barrier(num_barriers=boxes)
+    leaves, structure = jax.tree.flatten(out_types)
+
+    def kernel(inputs: Any, *rest: Any) -> None:
+        *outputs, scratch, mailbox = rest
+        # Programmatic dependent launch: this kernel may have started before the previous one
+        # ended, so it waits for that one's results. It then lets the next one start early.
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+        worker = Worker(tiling, inputs[0].schedule.items, counter, *mailbox)
+        body(worker, *inputs, jax.tree.unflatten(structure, outputs), scratch)
+
+    kernel.__name__ = body.__name__  # for profiles
+    results = plgpu.kernel(
+        kernel,
+        out_type=tuple(leaves),
+        scratch_types=[scratch, mailbox],
+        grid=(tiling.workers,),
+        grid_names=("worker",),
+        num_threads=tiling.consumers + tiling.dequantizers + 1,
+        thread_name="warpgroup",
+        compiler_params=ptx.COMPILER_PARAMS,
+    )(inputs)
+    return jax.tree.unflatten(structure, results)
