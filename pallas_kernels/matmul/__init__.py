@@ -1,1 +1,1 @@
-"""A few tokens times a large matrix, with a fused prologue and epilogue."""
+"""Matmuls with a model's weights: for a few tokens, for many, and in groups for experts."""

@@ -25,6 +25,7 @@ from pallas_kernels.common.layouts import (
     PER_ROW,
     broadcast_rows,
     contiguous,
+    cut_columns,
     filled,
     row_numbers,
     swizzled,
@@ -133,11 +134,11 @@ class _Kernel:
             filled((MMA_ROWS,), 0.0, PER_ROW),
         )
         total, squares = lax.fori_loop(0, self.steps, accumulate, zeros)
-        return _cut(total, self.fusion.halves), squares
+        return cut_columns(total, self.fusion.halves), squares
 
     def reduce_split_k(self, halves: list[Array], squares: Array) -> _Sums:
         """From this split's partial sums of all columns to the whole sums of its share of them."""
-        cuts = [_cut(half, self.tiling.splits) for half in halves]
+        cuts = [cut_columns(half, self.tiling.splits) for half in halves]
         *halves, squares = cluster.reduce_scatter(
             [[*share, squares] for share in zip(*cuts, strict=True)],
             [ACCUMULATOR] * self.fusion.halves + [PER_ROW],
@@ -163,11 +164,6 @@ class _Kernel:
             scale = broadcast_rows(self.fusion.scale(squares, self.inputs), out.shape[1])
         value = self.fusion.epilogue(halves, scale, residual)
         ptx.scatter(out, rows, value.astype(out.dtype), ACCUMULATOR)
-
-
-def _cut(x: Array, count: int) -> list[Array]:
-    width = x.shape[1] // count
-    return [x[:, i * width : (i + 1) * width] for i in range(count)]
 
 
 @default_dtypes()

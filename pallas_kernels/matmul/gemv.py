@@ -2,6 +2,7 @@
 
 Each warp reads a row or two of the matrix from end to end, which memory serves faster than tiles.
 Every warp also computes the norm for itself, which is cheaper than launching a kernel for it.
+With several matrices, one launch serves each of a few choices of a matrix by a token.
 """
 
 import jax
@@ -9,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array
+from jaxtyping import Array, Int32
 
 from pallas_kernels.common import ptx
-from pallas_kernels.common.integers import Ints
+from pallas_kernels.common.integers import Ints, div
 from pallas_kernels.common.layouts import contiguous, filled, row_numbers
 from pallas_kernels.common.modes import default_dtypes
 from pallas_kernels.common.types import Ref
@@ -24,24 +25,39 @@ _LOADS = 4  # of weights that a thread has in flight (twice as many with a gate)
 
 
 def takes(matrix: Array) -> bool:
-    return len(matrix) % (2 * _WARPS) == 0 and matrix.shape[1] % _PIECE == 0
+    return matrix.shape[-2] % (2 * _WARPS) == 0 and matrix.shape[-1] % _PIECE == 0
 
 
 @default_dtypes()
 def run(
-    fusion: Fusion, x: Array, matrix: Array, gain: Array | None, residual: Array | None
+    fusion: Fusion,
+    x: Array,
+    matrix: Array,
+    gain: Array | None,
+    residual: Array | None,
+    choices: Int32[Array, " choices"] | None = None,
 ) -> Array:
-    inputs, halves = x.size, fusion.halves
+    """Gives a row for each of the `choices` in a stack of matrices. Tokens have equally many."""
+    (tokens, inputs), height, halves = x.shape, matrix.shape[-2], fusion.halves
+    count = 1 if choices is None else len(choices)
     # A warp has two rows for a gate, or to share the work of a norm.
     rows = 2 if halves == 2 or gain is not None else 1
     pieces, at_once, outputs = inputs // _PIECE, _LOADS * halves // rows, rows // halves
     layout = contiguous(_PIECE)
     per_warp = layout.reduce(1)
+    thread_blocks = height // (rows * _WARPS)  # of a matrix
 
-    def gemv(x: Ref, matrix: Ref, gain: Ref | None, residual: Ref | None, out: Ref) -> None:
+    def gemv(
+        x: Ref, matrix: Ref, gain: Ref | None, residual: Ref | None, choices: Ref | None, out: Ref
+    ) -> None:
         warp = row_numbers(_WARPS, layout)
         firsts = [(lax.axis_index("thread_block") * outputs + i) * _WARPS for i in range(outputs)]
         own = [(warp + first) * halves + half for first in firsts for half in range(halves)]
+        token = 0 * warp
+        if choices is not None:
+            choice = div(lax.axis_index("thread_block"), thread_blocks)
+            own = [row + (choices[choice] - choice) * height for row in own]
+            token += div(choice, count // tokens)
         residuals = [
             None
             if residual is None
@@ -57,7 +73,7 @@ def run(
         def absorb(step: Ints, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             sums, squares = carry
             weights = [read(matrix, row, step, once=True) for row in own]
-            values = [value.astype(jnp.float32) for value in read(x, 0 * warp, step)]
+            values = [value.astype(jnp.float32) for value in read(x, token, step)]
             if gain is not None:
                 squares += _dot(values, values)
                 gains = map(fusion.gain, read(gain, 0 * warp, step))
@@ -76,12 +92,12 @@ def run(
     in_pieces = jax.tree.map(lambda array: array.reshape(-1, _PIECE), (x, matrix, gain))
     out = plgpu.kernel(
         gemv,
-        out_type=jax.ShapeDtypeStruct((len(matrix) // halves,), x.dtype),
-        grid=(len(matrix) // (rows * _WARPS),),
+        out_type=jax.ShapeDtypeStruct((count * height // halves,), x.dtype),
+        grid=(count * thread_blocks,),
         grid_names=("thread_block",),
         compiler_params=ptx.COMPILER_PARAMS,
-    )(*in_pieces, None if residual is None else residual[0])
-    return out[None]
+    )(*in_pieces, None if residual is None else residual[0], choices)
+    return out.reshape(count, -1)
 
 
 def _dot(left: list[Array], right: list[Array]) -> Array:

@@ -1,15 +1,17 @@
-"""The entry point, which chooses a kernel and its tiling for this GPU."""
+"""The entry points, which choose a kernel and its tiling for this GPU."""
 
 import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.common import target
 from pallas_kernels.common.shard_map import on_own_device
 from pallas_kernels.matmul import tuning
 from pallas_kernels.matmul.fusion import Fusion
+from pallas_kernels.matmul.groups import Groups
 
 # In weights. A smaller matmul is too quick to repay the compiling of a kernel.
 _SMALLEST_MATRIX = 1 << 21
@@ -36,19 +38,103 @@ def choose_matmul(
         if operand is not None and (operand.shape, operand.dtype) != (shape, jnp.bfloat16):
             return None
 
-    from pallas_kernels.matmul import gated, gemm, gemv
+    from pallas_kernels.matmul import gemm, gemv, persistent
 
     if tokens > target.MMA_ROWS:
         # Only with a gate is there anything to gain on cuBLAS. The norm must be applied already.
         if fusion.activation is None or gain is not None or residual is not None:
             return None
-        if (cut := tuning.choose_gated(tokens, inputs, outputs, gpu)) is None:
+        if (cut := tuning.choose_persistent(tokens, inputs, outputs, 2, gpu)) is None:
             return None
         return lambda x, matrix, *_: on_own_device(
-            functools.partial(gated.run, cut, fusion), x, matrix
+            functools.partial(persistent.run, cut, fusion, x.dtype), x, matrix, None
         )
     if tokens == 1 and gemv.takes(matrix):
         return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
     if tokens > 1 and (tiling := tuning.choose_gemm(tokens, inputs, outputs, fusion.halves, gpu)):
         return functools.partial(on_own_device, functools.partial(gemm.run, tiling, fusion))
     return None
+
+
+def choose_gemvs(
+    fusion: Fusion, matrices: Float[Array, "groups rows inputs"]
+) -> Callable[[Array, Array, Int32[Array, " choices"]], Array] | None:
+    """The kernel that takes `x`, the matrices and each token's choices of them, or None."""
+    if target.why_not_hopper() or matrices.dtype != jnp.bfloat16:
+        return None
+
+    from pallas_kernels.matmul import gemv
+
+    def run(x: Array, matrices: Array, choices: Array) -> Array:
+        return gemv.run(fusion, x, matrices, None, None, choices)
+
+    return functools.partial(on_own_device, run) if gemv.takes(matrices) else None
+
+
+def grouped_alignment(rows: int, matrices: Float[Array, "groups outputs inputs"]) -> int | None:
+    """What groups must be padded to for the grouped kernels, or None if those cannot serve."""
+    fits = all(n >= target.MMA_ROWS and n % tuning.SHALLOWEST_STEP == 0 for n in matrices.shape[1:])
+    if target.why_not_hopper() or matrices.dtype not in (jnp.bfloat16, jnp.float16) or not fits:
+        return None
+    return tuning.group_alignment(rows, len(matrices))
+
+
+def grouped_matmul(
+    fusion: Fusion,
+    transposed: bool,
+    x: Float[Array, "rows inputs"],
+    matrices: Float[Array, "groups _ _"],
+    groups: Groups,
+) -> Float[Array, "rows outputs"]:
+    """Each group's rows times its matrix. The caller has asked `grouped_alignment`."""
+    from pallas_kernels.matmul import grouped
+
+    gpu, outputs = target.current_target(), matrices.shape[1 + transposed] // fusion.halves
+    assert gpu is not None
+    tiling = tuning.choose_grouped(len(x), len(matrices), x.shape[1], outputs, fusion.halves, gpu)
+    run = functools.partial(grouped.multiply, tiling, fusion, transposed)
+    return on_own_device(run, x, matrices, groups)
+
+
+def grouped_outer(
+    left: Float[Array, "rows height"], right: Float[Array, "rows width"], groups: Groups
+) -> Float[Array, "groups height width"]:
+    """Likewise, the gradient of the matrices."""
+    from pallas_kernels.matmul import grouped
+
+    gpu, sizes = target.current_target(), (left.shape[1], right.shape[1])
+    assert gpu is not None
+    tiling = tuning.choose_outer(len(groups.ends), groups.alignment, *sizes, gpu)
+    return on_own_device(functools.partial(grouped.outer, tiling), left, right, groups)
+
+
+def invariant_matmul(
+    fusion: Fusion,
+    dtype: DTypeLike,
+    x: Float[Array, "tokens inputs"],
+    matrix: Float[Array, "rows inputs"],
+    residual: Float[Array, "tokens outputs"] | None,
+) -> Float[Array, "tokens outputs"]:
+    """Gives a token the same bits among any others. The caller has asked `why_not_hopper`."""
+    from pallas_kernels.matmul import persistent
+
+    # Sizes that no tile divides are padded, at the cost of copying the matrix.
+    outputs, gpu = len(matrix) // fusion.halves, target.current_target()
+    wider, deeper = -outputs % tuning.NARROWEST_TILE, -x.shape[1] % tuning.PERSISTENT_DEPTH
+    x = jnp.pad(x, ((0, 0), (0, deeper)))
+    matrix = jnp.pad(matrix, ((0, fusion.halves * wider), (0, deeper)))
+    residual = None if residual is None else jnp.pad(residual, ((0, 0), (0, wider)))
+    assert gpu is not None
+    tiling = tuning.choose_persistent(len(x), x.shape[1], outputs + wider, fusion.halves, gpu)
+    assert tiling is not None
+    run = functools.partial(persistent.run, tiling, fusion, dtype)
+    return on_own_device(run, x, matrix, residual)[:, :outputs]
+
+
+def invariant_rms_norm(
+    fusion: Fusion, x: Float[Array, "tokens features"], gain: Float[Array, " features"]
+) -> Float[Array, "tokens features"]:
+    """Likewise, the prologue alone."""
+    from pallas_kernels.matmul import norm
+
+    return on_own_device(functools.partial(norm.run, fusion), x, gain)

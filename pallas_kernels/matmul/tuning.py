@@ -1,6 +1,7 @@
 """Tile sizes of the GEMM kernels, chosen from the shape of the call and the size of the GPU."""
 
 import dataclasses
+import math
 
 from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 
@@ -62,32 +63,91 @@ def choose_gemm(
     return GemmTiling(columns, splits, depth, stages(depth))
 
 
-GATED_TOKENS, GATED_DEPTH = 128, 64  # in a thread block's tile, and the inputs in a step
-_TILE_COST = 32  # of a tile's epilogue and its share of reading the tokens, in columns
+PERSISTENT_DEPTH = 64  # the inputs in a step
+SHALLOWEST_STEP = 16  # of a grouped GEMM, whose sizes may not allow that
+NARROWEST_TILE = 32  # in columns of the result
+_WIDEST_MMA = 256
+_TILE_COST = 64  # of a tile's epilogue and its share of reading the tokens, in rows of the matrix
 
 
 @dataclasses.dataclass(frozen=True)
-class GatedTiling:
-    """The tile sizes and the launch of one gated GEMM."""
+class PersistentTiling:
+    """The tile sizes and the launch of one persistent GEMM."""
 
+    consumers: int  # warpgroups of a thread block, each with tokens of its own
     cluster: int  # thread blocks that share the rows of the matrix
     clusters: int  # that run at once
     columns: int  # of the result
+    depth: int  # what a step sums over
     stages: int  # steps in shared memory
 
+    @property
+    def rows(self) -> int:
+        return self.consumers * MMA_ROWS
 
-def choose_gated(tokens: int, inputs: int, outputs: int, target: Target) -> GatedTiling | None:
+
+def choose_persistent(
+    tokens: int, inputs: int, outputs: int, halves: int, target: Target
+) -> PersistentTiling | None:
     """The tiling whose waves end soonest, or None if no tiling suits the shape."""
-    cluster = 2 if tokens > GATED_TOKENS else 1
-    clusters, tiles_down = target.multiprocessors // cluster, -(-tokens // (cluster * GATED_TOKENS))
+    consumers = 2 if tokens > MMA_ROWS else 1
+    cluster = 2 if tokens > consumers * MMA_ROWS else 1
+    tiles_down = -(-tokens // (cluster * consumers * MMA_ROWS))
+    widths = [n for n in range(NARROWEST_TILE, _WIDEST_MMA // halves + 1, 16) if outputs % n == 0]
+    if inputs % PERSISTENT_DEPTH or not widths:
+        return None
+    return _soonest(
+        consumers, cluster, PERSISTENT_DEPTH, tiles_down, outputs, widths, halves, target
+    )
+
+
+def group_alignment(rows: int, groups: int) -> int:
+    """What each group is padded to: a whole step of `choose_outer`, and more if that is cheap."""
+    return PERSISTENT_DEPTH if rows >= groups * PERSISTENT_DEPTH else SHALLOWEST_STEP
+
+
+def choose_grouped(
+    rows: int, groups: int, inputs: int, outputs: int, halves: int, target: Target
+) -> PersistentTiling:
+    """The tiling for groups of about equal size. A tile's sides are multiples of its depth."""
+    consumers = 2 if rows > groups * MMA_ROWS else 1
+    tiles_down = max(rows // (consumers * MMA_ROWS), min(groups, rows // SHALLOWEST_STEP))
+    depth = math.gcd(inputs, outputs, PERSISTENT_DEPTH)
+    widths = [n for n in range(depth, _WIDEST_MMA // halves + 1, depth) if outputs % n == 0]
+    tiling = _soonest(consumers, 1, depth, tiles_down, outputs, widths, halves, target)
+    # Uneven groups make more tiles.
+    return dataclasses.replace(tiling, clusters=target.multiprocessors)
+
+
+def choose_outer(
+    groups: int, alignment: int, height: int, width: int, target: Target
+) -> PersistentTiling:
+    """The tiling of each group's [height, width] result."""
+    consumers = 2 if height > MMA_ROWS else 1
+    tiles_down = groups * -(-height // (consumers * MMA_ROWS))
+    depth = math.gcd(alignment, height, width, PERSISTENT_DEPTH)
+    widths = [n for n in range(depth, _WIDEST_MMA + 1, depth) if width % n == 0]
+    return _soonest(consumers, 1, depth, tiles_down, width, widths, 1, target)
+
+
+def _soonest(
+    consumers: int,
+    cluster: int,
+    depth: int,
+    tiles_down: int,
+    outputs: int,
+    widths: list[int],
+    halves: int,
+    target: Target,
+) -> PersistentTiling:
+    """The tiling with that one of the `widths` whose waves end soonest."""
+    clusters = target.multiprocessors // cluster
 
     def cost(columns: int) -> int:
-        return -(-tiles_down * (outputs // columns) // clusters) * (columns + _TILE_COST)
+        return -(-tiles_down * (outputs // columns) // clusters) * (halves * columns + _TILE_COST)
 
-    widths = [columns for columns in range(32, 129, 16) if outputs % columns == 0]
-    if inputs % GATED_DEPTH or not widths:
-        return None
     columns = min(widths, key=cost)
-    stage_bytes = 2 * GATED_DEPTH * (GATED_TOKENS + 2 * columns)
+    stage_bytes = 2 * depth * (consumers * MMA_ROWS + halves * columns)
     stages = min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, 8)
-    return GatedTiling(cluster, clusters, columns, stages)
+    clusters = min(tiles_down * (outputs // columns), clusters)
+    return PersistentTiling(consumers, cluster, clusters, columns, depth, stages)

@@ -29,6 +29,7 @@ _THREADS = 128
 def run(
     eps: float,
     offset: float,
+    batch_invariant: bool,
     qkv: Float[Array, "tokens kv_heads heads head_dim"],
     gains: tuple[Float[Array, " head_dim"], Float[Array, " head_dim"]] | None,
     rotation: tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]],
@@ -59,6 +60,10 @@ def run(
         for i, values in enumerate(halves):
             ptx.scatter(ref, 2 * rows + i, values, layout)
 
+    def multiply_add(a: Array, b: Array, c: Array) -> Array:
+        # Left to the compiler, a thread's two heads need not be rounded alike.
+        return ptx.fma(a, b, c, layout) if batch_invariant else a * b + c
+
     def normed(halves: list[Array], gains: tuple[Ref, Ref], head: Ints) -> list[Array]:
         squares = (halves[0] * halves[0] + halves[1] * halves[1]).sum(axis=1)
         scale = broadcast_rows(lax.rsqrt(squares * (1 / head_dim) + eps), half, layout)
@@ -80,7 +85,7 @@ def run(
 
         a, b = halves if gains is None else normed(halves, gains, head)
         is_value = broadcast_rows(head, half, layout) > group
-        turned = a * cos - b * sin, b * cos + a * sin
+        turned = multiply_add(a, cos, -(b * sin)), multiply_add(b, cos, a * sin)
         halves = [
             jnp.where(is_value, old, new).astype(qkv.dtype)
             for old, new in zip(halves, turned, strict=True)

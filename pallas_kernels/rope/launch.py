@@ -17,6 +17,7 @@ def choose_rope_and_write(
     pairs: int,
     eps: float,
     offset: float,
+    batch_invariant: bool,
 ) -> Callable[..., tuple[Array, Array]] | None:
     """`kernel.run` for arrays like these, of which RoPE turns `pairs`, or None if it is for XLA."""
     gpu = target.current_target()
@@ -33,4 +34,5 @@ def choose_rope_and_write(
 
     from pallas_kernels.rope import kernel
 
-    return functools.partial(on_own_device, functools.partial(kernel.run, eps, offset))
+    run = functools.partial(kernel.run, eps, offset, batch_invariant)
+    return functools.partial(on_own_device, run)
