@@ -9,19 +9,28 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, get_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
+from pallas_kernels.attention.score_function import ScoreFunction
 from pkvjax._checks import check_instance
 
 Tree = TypeVar("Tree")
 
-# The place of the head axis in an array of each rank: scales, lse, q or k, and a pool.
+# The place of the head axis in an array of each rank: a number, one for each head, lse, q or k,
+# and the bare data of a `KVPages`.
 _HEAD_AXIS = {0: None, 1: 0, 2: 1, 3: 1, 5: 2}
+
+
+class Paged:
+    """What this module needs of a pool: a pytree that names the head axis of its `data`."""
+
+    _HEAD_AXIS: ClassVar[int | None]  # None if all heads share the pool, which is then repeated
+    data: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,36 +42,56 @@ class Split:
     known: tuple[str, ...]
 
     @classmethod
-    def of_pool(cls, pool: jax.Array, *others: Any) -> Self | None:
+    def of_pool(cls, pool: Paged, *others: Any) -> Self | None:
         """The split over those axes on which the pool's sharding is known, or None if none is.
 
         If the pool's type shows no mesh, that of one of `others` is used.
         """
-        mesh = _mesh_of(pool, *others)
+        data, head_axis = pool.data, pool._HEAD_AXIS
+        mesh = _mesh_of(data, *others)
         if mesh.empty:
             return None
-        sharding = None if isinstance(pool, jax.core.Tracer) else pool.sharding
-        if isinstance(sharding, NamedSharding) and not mesh.manual_axes:
-            spec, known = sharding.spec, mesh.axis_names
-        else:
-            spec, known = jax.typeof(pool).sharding.spec, mesh.explicit_axes
-        dims = [(names,) if isinstance(names, str) else names or () for names in (*spec, *[()] * 3)]
-        over = dims.pop(2)
+        spec, known = _known_sharding(data, mesh)
+        dims = _axes_by_dim(spec, data.ndim)
+        over = () if head_axis is None else dims.pop(head_axis)
         if any(mesh.shape[name] > 1 for names in dims for name in names):
+            allowed = (
+                "all heads share a latent pool, so it must be repeated: P()"
+                if head_axis is None
+                else "only its KV heads can be: P(None, None, axis)"
+            )
             raise ValueError(
-                f"The pool is sharded as {spec}, but only its KV heads can be: "
-                "P(None, None, axis). For a pool on each device, use jax.shard_map."
+                f"The pool is sharded as {spec}, but {allowed}. "
+                "For a pool on each device, use jax.shard_map."
             )
         return cls(mesh, over, known) if known else None
 
     @classmethod
-    def over_auto_axes(cls, pool: jax.Array, *others: Any) -> Self | None:
+    def of_queries(cls, q: jax.Array, pool: Paged) -> Self | None:
+        """How query heads are divided: with their KV heads, if the pool has any.
+
+        Otherwise they stay divided as they came, or take the model axis if that divides them.
+        """
+        split = cls.of_pool(pool, q)
+        if split is None or pool._HEAD_AXIS is not None:
+            return split
+        mesh = split.mesh
+        came = _axes_by_dim(_known_sharding(q, mesh)[0], q.ndim)[1]
+        model = mesh.axis_names if len(mesh.axis_names) == 1 else ("model",)
+        for over in (came, model):
+            is_known = over and set(over) <= set(split.known)
+            if is_known and q.shape[1] % math.prod(mesh.shape[name] for name in over) == 0:
+                return cls(mesh, over, split.known)
+        return split
+
+    @classmethod
+    def over_auto_axes(cls, pool: Paged, *others: Any) -> Self | None:
         """The split to use on Auto axes, where a traced pool does not show its sharding.
 
         It causes no all-gather, whether the pool's heads turn out to be divided or whole. That
         holds only if `open_axes` finds at most one axis.
         """
-        mesh = _mesh_of(pool, *others)
+        mesh = _mesh_of(pool.data, *others)
         over = open_axes(pool, *others)
         return cls(mesh, over, mesh.auto_axes) if mesh.auto_axes else None
 
@@ -84,7 +113,16 @@ class Split:
 
     def head_specs(self, tree: Any) -> Any:
         """Divides the head axis of every array in `tree`."""
-        return jax.tree.map(lambda x: self.spec(_HEAD_AXIS[x.ndim]), tree)
+
+        def spec(x: Any) -> Any:
+            if isinstance(x, ScoreFunction):
+                return dataclasses.replace(x, heads=self.spec(0), closure=P())
+            if isinstance(x, Paged):
+                (_, *scales), structure = jax.tree.flatten(x)
+                return jax.tree.unflatten(structure, [self.spec(x._HEAD_AXIS), *map(spec, scales)])
+            return self.spec(_HEAD_AXIS[x.ndim])
+
+        return jax.tree.map(spec, tree, is_leaf=lambda x: isinstance(x, ScoreFunction | Paged))
 
     def run(self, function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
         """`shard_map`, for arguments that may not yet be laid out as it needs them."""
@@ -107,12 +145,17 @@ class Split:
 
 
 def per_shard(
-    *, whole: Collection[int], head_axis: int, donate: Collection[int] = ()
+    *,
+    whole: Collection[int],
+    head_axis: int | tuple[int, ...] | None = None,
+    data_for: int | None = None,
+    donate: Collection[int] = (),
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Gives a function of per-head arrays the keyword `split`: the shards to run on, or None.
 
-    The arguments numbered in `whole` have no head axis, and other keywords are static. Every
-    result has its heads at `head_axis`.
+    The arguments numbered in `whole` have no head axis, and other keywords are static.
+    `head_axis` is where every result has its heads, or where each of them does. In its place,
+    `data_for` numbers an argument of pools, if the result is an array laid out as each of them.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,7 +163,9 @@ def per_shard(
         def on_shards(split: Split, keywords: Any, *args: Any) -> Any:
             specs = tuple(P() if i in whole else split.head_specs(x) for i, x in enumerate(args))
             local = functools.partial(function, **dict(keywords))
-            return split.run(local, args, specs, split.spec(head_axis))
+            if data_for is None:
+                return split.run(local, args, specs, jax.tree.map(split.spec, head_axis))
+            return split.run(local, args, specs, data_of(specs[data_for]))
 
         @functools.wraps(function)
         def call(*args: Any, split: Split | None = None, **keywords: Any) -> Any:
@@ -133,11 +178,31 @@ def per_shard(
     return decorate
 
 
-def open_axes(pool: jax.Array, *others: Any) -> tuple[str, ...]:
+def data_of(pools: Any) -> Any:
+    """A pytree of pools with each replaced by its data."""
+    return jax.tree.map(lambda pool: pool.data, pools, is_leaf=lambda x: isinstance(x, Paged))
+
+
+def open_axes(pool: Paged, *others: Any) -> tuple[str, ...]:
     """The Auto axes that could be dividing the heads of a traced pool."""
-    mesh = _mesh_of(pool, *others)
+    mesh = _mesh_of(pool.data, *others)
+    heads = 1 if pool._HEAD_AXIS is None else pool.data.shape[pool._HEAD_AXIS]
     sizes = {name: mesh.shape[name] for name in mesh.auto_axes}
-    return tuple(name for name, size in sizes.items() if size > 1 and pool.shape[2] % size == 0)
+    return tuple(name for name, size in sizes.items() if size > 1 and heads % size == 0)
+
+
+def _known_sharding(array: jax.Array, mesh: AbstractMesh) -> tuple[P, tuple[str, ...]]:
+    """How `array` is divided, and the axes of `mesh` on which that is known."""
+    sharding = None if isinstance(array, jax.core.Tracer) else array.sharding
+    if isinstance(sharding, NamedSharding) and not mesh.manual_axes:
+        return sharding.spec, mesh.axis_names
+    return jax.typeof(array).sharding.spec, mesh.explicit_axes
+
+
+def _axes_by_dim(spec: P, rank: int) -> list[tuple[str, ...]]:
+    """The mesh axes that divide each dimension."""
+    padded = (*spec, *[None] * (rank - len(spec)))
+    return [(names,) if isinstance(names, str) else names or () for names in padded]
 
 
 def is_on_one_device(tree: Any) -> bool:

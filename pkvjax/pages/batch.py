@@ -7,19 +7,22 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
+from pallas_kernels.attention.mask import Mask, depth
+from pallas_kernels.common.integers import locate
 from pkvjax._checks import check_lengths, int_array, int_at_least, is_concrete
-from pkvjax.pages.pool import KVPages
+from pkvjax.pages import masks
+from pkvjax.pages.pool import Pool
 
-# Up to this many pairs, comparing everything with everything beats a binary search.
-_MAX_COMPARISONS = 2**20
+_TREE_OR_RANGES = "A batch cannot have both as_tree and with_key_range. Give it one of them."
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["block_tables", "kv_lens", "q_lens"],
-    meta_fields=["num_tokens", "max_q_len"],
+    data_fields=["block_tables", "kv_lens", "q_lens", "_mask", "_position_offsets"],
+    meta_fields=["num_tokens", "max_q_len", "_needs_view", "_kept_window"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
@@ -34,6 +37,15 @@ class Batch:
     q_lens: Int[Array, " rows"]
     num_tokens: int
     max_q_len: int
+    _mask: Mask = dataclasses.field(default=Mask(), kw_only=True, repr=False)
+    # The tokens that each row has had evicted, which `positions` goes on counting.
+    _position_offsets: Int[Array, " rows"] | None = dataclasses.field(
+        default=None, kw_only=True, repr=False
+    )
+    # Whether its cache numbers each layer's pages differently, so that it is for `cache.view` only.
+    _needs_view: bool = dataclasses.field(default=False, kw_only=True, repr=False)
+    # The window behind which its cache frees pages, if it does.
+    _kept_window: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     @classmethod
     def create(
@@ -63,6 +75,45 @@ class Batch:
     def positions(self) -> Int[Array, " tokens"]:
         """Each token's position in its row, and 0 for padding."""
         return _positions(self)
+
+    def as_tree(self, parents: Int[ArrayLike, " tokens"]) -> Self:
+        """The batch with each row's new tokens as a tree, such as one of draft tokens.
+
+        `parents[t]` is the index of an earlier token among its own row's new tokens, or -1 for a
+        child of the cached prefix. A token sees the prefix, its ancestors and itself, and its
+        position is the prefix plus its depth. Keys are written where they would be without a tree.
+        """
+        if self._mask.key_range is not None:
+            raise ValueError(_TREE_OR_RANGES)
+        parents = self._per_token("parents", parents)
+        if is_concrete(parents, self.q_lens):
+            masks.check_parents(np.asarray(parents), np.asarray(self.q_lens))
+        ancestors = masks.ancestors_of(parents, _indices_in_rows(self), self.max_q_len)
+        return dataclasses.replace(self, _mask=Mask(ancestors=ancestors))
+
+    def with_key_range(
+        self, start: Int[ArrayLike, " tokens"], stop: Int[ArrayLike, " tokens"]
+    ) -> Self:
+        """The batch in which token `t` sees the keys `start[t] <= j < stop[t]` of its row.
+
+        That takes the place of the causal rule, so a token may see later ones. A window still
+        hides what lies left of it.
+        """
+        if self._mask.ancestors is not None:
+            raise ValueError(_TREE_OR_RANGES)
+        start, stop = self._per_token("start", start), self._per_token("stop", stop)
+        if is_concrete(start, stop, self.kv_lens, self.q_lens):
+            masks.check_key_range(*map(np.asarray, (start, stop, self.kv_lens, self.q_lens)))
+        return dataclasses.replace(self, _mask=Mask(key_range=(start, stop)))
+
+    def _per_token(self, name: str, value: Any) -> Int[Array, " tokens"]:
+        array = int_array(name, value, "tokens")
+        if len(array) != self.num_tokens:
+            raise ValueError(
+                f"{name} has length {len(array)}, but the batch has {self.num_tokens} tokens. Pack "
+                "the values of all rows end to end. Those of padding tokens are ignored."
+            )
+        return array
 
 
 def static_sizes(
@@ -106,23 +157,12 @@ def ragged_indices(counts: Int[Array, " rows"], size: int) -> tuple[Array, Array
     """
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     places = jnp.arange(size, dtype=jnp.int32)
-    # Neither method is a loop, so XLA fuses them and shares the result between layers.
-    method = "compare_all" if size * counts.size <= _MAX_COMPARISONS else "scan_unrolled"
-    row = jnp.minimum(count_ended(ends, places, method), counts.size - 1)
+    row = jnp.minimum(locate(ends, places), counts.size - 1)
     return row, places - (ends - counts)[row], places < ends[-1]
 
 
-def count_ended(ends: Array, places: Array, method: str) -> Array:
-    """For each place, how many of the sorted `ends` are at or before it."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes and mesh.auto_axes:
-        # Up to JAX 0.11.2, searchsorted fails in a shard_map that leaves some axes Auto.
-        return (ends[None, :] <= places[:, None]).sum(axis=1, dtype=jnp.int32)
-    return jnp.searchsorted(ends, places, side="right", method=method)
-
-
 def locate_tokens(batch: Batch) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
-    """Each token's row and position. Padding and tokens with no keys have negative positions."""
+    """Each token's row, and its index there: negative for padding and tokens with no keys."""
     if batch.q_lens.size == 0:
         return jnp.zeros(batch.num_tokens, jnp.int32), jnp.full(batch.num_tokens, -1, jnp.int32)
     q_lens = jnp.maximum(batch.q_lens, 0)
@@ -133,14 +173,39 @@ def locate_tokens(batch: Batch) -> tuple[Int[Array, " tokens"], Int[Array, " tok
 
 @jax.jit
 def _positions(batch: Batch) -> Int[Array, " tokens"]:
-    return jnp.maximum(locate_tokens(batch)[1], 0)
+    row, indices = locate_tokens(batch)
+    positions = indices
+    if batch._mask.ancestors is not None:
+        positions += depth(batch._mask.ancestors) - _indices_in_rows(batch)
+    if batch._position_offsets is not None:
+        positions += batch._position_offsets.at[row].get(mode="clip")
+    return jnp.where(indices < 0, 0, positions)
 
 
-def check_pages_exist(batch: Batch, pages: KVPages, *, window: int | None) -> None:
+@jax.jit
+def _indices_in_rows(batch: Batch) -> Int[Array, " tokens"]:
+    """Each token's index among its row's new tokens, and -1 for padding."""
+    return locate_tokens(dataclasses.replace(batch, kv_lens=batch.q_lens))[1]
+
+
+def check_pages_exist(
+    batch: Batch, pages: Pool, *, window: int | None, key_range: Any = None
+) -> None:
     """Raises if a concrete batch reaches outside its table or the pool.
 
-    Only the entries that new tokens reach through `window` matter. A write has a window of 1.
+    Only the entries that new tokens reach through `window` and `key_range` matter.
+    A write has a window of 1.
     """
+    if batch._needs_view:
+        raise ValueError(
+            "batch is from a cache that is stacked or frees windows, whose layers have page ids of "
+            "their own. Take the pool and the batch from cache.view(layer, batch)."
+        )
+    if (kept := batch._kept_window) and (window is None or window > kept):
+        raise ValueError(
+            f"window is {window}, but the cache has freed this layer's pages behind a window of "
+            f"{kept}. Pass window={kept}, or create the cache without free_windows."
+        )
     if not is_concrete(batch.kv_lens):
         return
     kv_lens = np.asarray(batch.kv_lens)
@@ -151,14 +216,17 @@ def check_pages_exist(batch: Batch, pages: KVPages, *, window: int | None) -> No
             f"kv_lens[{row}] is {kv_lens[row]}, but block_tables has {width} pages a row, which "
             f"at page_size {page_size} hold {width * page_size} tokens. Widen the table."
         )
-    if not is_concrete(batch.block_tables, batch.q_lens):
+    if not is_concrete(batch.block_tables, batch.q_lens, key_range):
         return
     q_lens = np.asarray(batch.q_lens)
-    ends = np.where(q_lens > 0, -(-kv_lens // page_size), 0)
-    starts = (kv_lens - q_lens - (window - 1)) // page_size if window else np.zeros_like(ends)
-    tables = np.asarray(batch.block_tables)[:, : ends.max(initial=0)]
-    columns = np.arange(tables.shape[1], dtype=np.int32)
-    reached = (starts[:, None] <= columns) & (columns < ends[:, None])
+    if key_range is None:
+        ends = np.where(q_lens > 0, -(-kv_lens // page_size), 0)
+        starts = (kv_lens - q_lens - (window - 1)) // page_size if window else np.zeros_like(ends)
+        columns = np.arange(ends.max(initial=0), dtype=np.int32)
+        reached = (starts[:, None] <= columns) & (columns < ends[:, None])
+    else:
+        reached = masks.columns_in_ranges(np.stack(key_range), kv_lens, q_lens, window, page_size)
+    tables = np.asarray(batch.block_tables)[:, : reached.shape[1]]
     bad = reached & ((tables < 0) | (tables >= pages.num_pages))
     if bad.any():
         row, column = np.argwhere(bad)[0]

@@ -1,5 +1,6 @@
 """Copying whole pages within a pool."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Int
 
 from pkvjax._checks import int_array_in_place, is_concrete
 from pkvjax._sharding import Split, per_shard
-from pkvjax.pages.pool import KVPages, with_data
+from pkvjax.pages.pool import Pool, unscaled, with_data
 
 Pools = TypeVar("Pools")
 
@@ -17,10 +18,10 @@ Pools = TypeVar("Pools")
 def copy_blocks(pages: Pools, src: Int[Array, " pairs"], dst: Int[Array, " pairs"]) -> Pools:
     """Returns `pages` with page `src[i]` copied onto page `dst[i]`, in every pool.
 
-    `pages` is a `KVPages` or any pytree of them. Every source is read before any destination is
-    written, so chains and exchanges are well defined. A pair with a negative id is padding. An id
-    past the pool or a repeated destination raises. If the ids are traced, a pair past the pool is
-    dropped, and the content of a repeated destination is unspecified.
+    `pages` is a pool or any pytree of them, of any kinds and sizes. Every source is read before any
+    destination is written, so chains and exchanges are well defined. A pair with a negative id is
+    padding. An id past the pool or a repeated destination raises. If the ids are traced, a pair
+    past the pool is dropped, and the content of a repeated destination is unspecified.
 
     The old pools stay valid. Inside a `jit` that donates them, the copy happens in place.
     """
@@ -29,16 +30,16 @@ def copy_blocks(pages: Pools, src: Int[Array, " pairs"], dst: Int[Array, " pairs
     src, dst = checked_pairs(src, dst, num_pages, num_pages)
     if src.size == 0:
         return pages
-    datas = [pool.data for pool in pools]
-    return with_datas(pages, _copy(datas, src, dst, split=split_of(datas)))
+    pools = list(map(unscaled, pools))
+    return with_datas(pages, _copy(pools, src, dst, split=split_of(pools)))
 
 
-@per_shard(whole=[1, 2], head_axis=2)
+@per_shard(whole=[1, 2], data_for=0)
 @jax.jit
-def _copy(datas: list[Array], src: Array, dst: Array) -> list[Array]:
-    num_pages = min(len(data) for data in datas)
+def _copy(pools: list[Pool], src: Array, dst: Array) -> list[Array]:
+    num_pages = min(pool.num_pages for pool in pools)
     dst = valid_destinations(src, dst, num_pages, num_pages)
-    return [_copy_within(data, src, dst) for data in datas]
+    return [_copy_within(pool.data, src, dst) for pool in pools]
 
 
 @jax.custom_jvp
@@ -98,30 +99,35 @@ def exact_view(data: Array) -> Array:
 
 
 def _is_pool(node: Any) -> bool:
-    return isinstance(node, KVPages)
+    return isinstance(node, Pool)
 
 
-def pools_in(name: str, tree: Any) -> list[KVPages]:
-    """Every `KVPages` in a pytree."""
+def pools_in(name: str, tree: Any) -> list[Pool]:
+    """Every pool in a pytree."""
     pools = list(filter(_is_pool, jax.tree.leaves(tree, is_leaf=_is_pool)))
     if not pools:
         raise TypeError(
-            f"{name} must be a KVPages or a pytree of them, got {type(tree).__name__}. "
-            "Wrap an array with KVPages(data)."
+            f"{name} must be a KVPages, a LatentPages or a pytree of them, got "
+            f"{type(tree).__name__}. Wrap an array with KVPages(data)."
         )
     return pools
 
 
-def split_of(datas: list[Array]) -> Split | None:
-    """How pools that are handled in one call are divided over devices."""
-    splits = [split for data in datas if (split := Split.of_pool(data))]
-    if len(splits) < len(datas):
+def split_of(pools: Sequence[Pool | None]) -> Split | None:
+    """How pools that are handled in one call are divided over devices.
+
+    Latent pools are repeated, and so go with any others.
+    """
+    present = [pool for pool in pools if pool is not None]
+    found = [(pool, split) for pool in present if (split := Split.of_pool(pool))]
+    if len(found) < len(present):
         return None
+    splits = [split for pool, split in found if pool._HEAD_AXIS is not None]
     if len({tuple(axis for axis in s.over if s.mesh.shape[axis] > 1) for s in splits}) > 1:
         raise ValueError(
             "The pools are not all sharded alike. Give them one sharding, or a call each."
         )
-    return splits[0]
+    return splits[0] if splits else found[0][1]
 
 
 def with_datas(tree: Pools, datas: list[Array]) -> Pools:

@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pkvjax._sharding import is_tracing, per_shard, varying_alike
+from pkvjax._sharding import data_of, is_tracing, per_shard, varying_alike
 from pkvjax.pages.copy import exact_view, put_pages, split_of, take_pages, valid_destinations
+from pkvjax.pages.pool import Pool, with_data
 
 Space = jax.memory.Space
 
@@ -41,18 +42,18 @@ def moved(arrays: Any, memory_kind: str, *, like: Any) -> Any:
     return jax.device_put(arrays, shardings)
 
 
-def take(datas: list[Array], ids: Any) -> list[Array]:
+def take(pools: list[Pool], ids: Any) -> list[Array]:
     """The pages `ids` of host pools, on the device. An id outside them gives any content."""
-    staged = [jnp.zeros((ids.size, *data.shape[1:]), data.dtype) for data in datas]
-    staged = moved(staged, "device", like=datas)
-    return _copy_slices(datas, staged, ids, jnp.arange(ids.size), split=split_of(datas))
+    empty = [jnp.zeros((ids.size, *pool.data.shape[1:]), pool.dtype) for pool in pools]
+    staged = list(map(with_data, pools, moved(empty, "device", like=data_of(pools))))
+    return _copy_slices(pools, staged, ids, jnp.arange(ids.size), split=split_of(pools))
 
 
-def put(datas: list[Array], ids: Any, staged: list[Array], *, donate: bool) -> list[Array]:
+def put(pools: list[Pool], ids: Any, staged: list[Pool], *, donate: bool) -> list[Array]:
     """Stores `staged` at `ids` of host pools, skipping ids outside them."""
     if not donate and not is_tracing():
-        datas = jax.device_put(datas, may_alias=False)
-    return _copy_slices(staged, datas, jnp.arange(ids.size), ids, split=split_of(datas))
+        pools = jax.device_put(pools, may_alias=False)
+    return _copy_slices(staged, pools, jnp.arange(ids.size), ids, split=split_of(pools))
 
 
 def can_map(sources: list[Array], targets: list[Array], *ids: Any) -> bool:
@@ -145,10 +146,13 @@ def _updated(data: Array, result: Array) -> Array:
     return jax.device_put(result.view(data.dtype), data.sharding)
 
 
-@per_shard(whole=[2, 3], head_axis=2, donate=[1])
-@functools.partial(jax.jit, donate_argnames="targets")
-def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Array) -> list[Array]:
+@per_shard(whole=[2, 3], data_for=1, donate=[1])
+@functools.partial(jax.jit, donate_argnames="to_pools")
+def _copy_slices(
+    from_pools: list[Pool], to_pools: list[Pool], src: Array, dst: Array
+) -> list[Array]:
     """Copies page by page between memory spaces, skipping pairs outside the pools."""
+    sources, targets = data_of((from_pools, to_pools))
     valid = valid_destinations(src, dst, len(sources[0]), len(targets[0])) >= 0
     pairs_per_trip = math.ceil(_TRANSFERS_PER_TRIP / len(sources))
     # The last trip is filled up by repeating a pair, which does no harm.
@@ -170,6 +174,6 @@ def _copy_slices(sources: list[Array], targets: list[Array], src: Array, dst: Ar
             targets = [copy(*pools, i) for pools in zip(sources, targets, strict=True)]
         return targets
 
-    targets = varying_alike(targets, sources, src, dst)
+    targets = [varying_alike(*pair, src, dst) for pair in zip(targets, sources, strict=True)]
     targets = jax.lax.fori_loop(0, -(-valid.sum() // pairs_per_trip), trip, targets)
     return [target.view(dtype) for target, dtype in zip(targets, dtypes, strict=True)]

@@ -1,28 +1,120 @@
-"""The pool of pages that holds one layer's keys and values."""
+"""The pools of pages that hold one layer's keys and values, and how each is laid out."""
 
+import abc
 import copy
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from pkvjax._checks import is_concrete, positive_int
-from pkvjax._sharding import made_in_shards, num_shards, placed
+from pkvjax._checks import float_array, int_at_least, is_concrete, positive_int
+from pkvjax._sharding import Paged, made_in_shards, num_shards, placed
 
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 _DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32), FP8)
-_FIELDS = ("data", "k_scale", "v_scale")
+
+Keys = Float[Array, "chunks kv_heads keys head_dim"]
+Values = Float[Array, "chunks kv_heads keys value_dim"]
+
+
+class Pool(Paged, abc.ABC):
+    """One layer's pages, of any kind.
+
+    `data` is `[pages, ..., page_size, head_dim]`, so a token is `data[page, ..., offset, :]`. That
+    is all that other code may assume. What the axes between hold is known only to each kind.
+    """
+
+    _RANK: ClassVar[int]
+    _SIZES: ClassVar[tuple[str, ...]]  # the arguments of `create` that shape a page
+
+    k_scale: Float[Array, " kv_heads"] | None
+    v_scale: Float[Array, " kv_heads"] | None
+
+    @property
+    def num_pages(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def num_kv_heads(self) -> int:
+        return 1 if self._HEAD_AXIS is None else self.data.shape[self._HEAD_AXIS]
+
+    @property
+    def page_size(self) -> int:
+        return self.data.shape[-2]
+
+    @property
+    def head_dim(self) -> int:
+        return self.data.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
+    def _latent_dim(self) -> int | None:
+        """How much of a key serves as its value, or None if the values are stored apart."""
+        return None
+
+    @property
+    def _value_dim(self) -> int:
+        """The size of a value, and so of a head's output."""
+        return self._latent_dim or self.head_dim
+
+    @abc.abstractmethod
+    def _checked_parts(self, k: Any, v: Any) -> tuple[Array, Array]:
+        """The two arrays that `write_kv` was given. Raises unless they fit the pool."""
+
+    @abc.abstractmethod
+    def _check_head_dim(self, name: str, head_dim: int) -> None:
+        """Raises unless the argument `name`, whose last axis is `head_dim`, fits the keys."""
+
+    @abc.abstractmethod
+    def _pack(self, k: Array, v: Array) -> Float[Array, "tokens ... head_dim"]:
+        """The two arrays of `write_kv` as the pool stores them."""
+
+    @abc.abstractmethod
+    def _unpack(self, tokens: Any) -> tuple[Any, Any]:
+        """Undoes `_pack`, but for the scales and the cast, in NumPy or in JAX."""
+
+    @abc.abstractmethod
+    def _load(
+        self, ids: Int[Array, "chunks pages"], prepare: Callable[[Keys], Keys]
+    ) -> tuple[Keys, Values]:
+        """The keys and values in some pages. `prepare` is applied to each array gathered."""
+
+    @abc.abstractmethod
+    def _join_gradients(self, d_k: Keys, d_v: Values) -> Float[Array, "chunks ... keys head_dim"]:
+        """The gradient of the stored tokens, from those of the results of `_load`."""
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if getattr(self.data, "ndim", None) != self._RANK:
+            return f"{name}({self.data!r})"
+        fields = ("num_pages", *self._SIZES, "dtype")
+        return f"{name}({', '.join(f'{field}={getattr(self, field)}' for field in fields)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return deep_copy(self, memo)
+
+    def _with(self, **fields: Any) -> Self:
+        # JAX rebuilds pytrees around shardings, axis numbers and placeholders, so no checks here.
+        pages = object.__new__(type(self))
+        vars(pages).update(vars(self), **fields)
+        return pages
+
+
+AnyPool = TypeVar("AnyPool", bound=Pool)
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
-class KVPages:
+class KVPages(Pool):
     """One layer's keys and values, in pages. An immutable pytree.
 
     `KVPages(data)` wraps an array without copying it. K is at index 0 of the second axis and V
@@ -31,6 +123,9 @@ class KVPages:
     A `float8_e4m3fn` pool stores `value / scale`. `k_scale` and `v_scale` are one number or one
     for each KV head, and default to 1. Other pools have no scales.
     """
+
+    _RANK, _HEAD_AXIS = 5, 2
+    _SIZES = ("page_size", "num_kv_heads", "head_dim")
 
     data: Float[Array, "pages 2 kv_heads page_size head_dim"]
     k_scale: Float[Array, " kv_heads"] | None
@@ -45,7 +140,8 @@ class KVPages:
                 f"empty axis, got {data.shape}."
             )
         _check_dtype(data.dtype)
-        self._fill([data, _scale("k_scale", k_scale, data), _scale("v_scale", v_scale, data)])
+        k_scale, v_scale = _scale("k_scale", k_scale, data), _scale("v_scale", v_scale, data)
+        vars(self).update(data=data, k_scale=k_scale, v_scale=v_scale)
 
     @classmethod
     def create(
@@ -73,61 +169,203 @@ class KVPages:
         )
         _check_dtype(dtype)
         num_shards(mesh, num_kv_heads=shape[2])
-        data = made_in_shards(jnp.zeros, mesh, 2, shape=shape, dtype=jnp.dtype(dtype))
+        data = made_in_shards(jnp.zeros, mesh, cls._HEAD_AXIS, shape=shape, dtype=jnp.dtype(dtype))
         pages = cls(data, k_scale=k_scale, v_scale=v_scale)
         # Whole, so that every process can read them.
         scales = jax.tree.map(lambda scale: placed(scale, mesh), (pages.k_scale, pages.v_scale))
         return cls.tree_unflatten(None, (data, *scales))
 
-    @property
-    def num_pages(self) -> int:
-        return self.data.shape[0]
-
-    @property
-    def num_kv_heads(self) -> int:
-        return self.data.shape[2]
-
-    @property
-    def page_size(self) -> int:
-        return self.data.shape[3]
-
-    @property
-    def head_dim(self) -> int:
-        return self.data.shape[4]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.data.dtype
-
-    def __repr__(self) -> str:
-        if getattr(self.data, "ndim", None) != 5:
-            return f"KVPages({self.data!r})"
-        return (
-            f"KVPages(num_pages={self.num_pages}, page_size={self.page_size}, "
-            f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}, dtype={self.dtype})"
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return deep_copy(self, memo)
-
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
+        names = ("data", "k_scale", "v_scale")
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Iterable[Any]) -> Self:
-        # JAX rebuilds pytrees around shardings, axis numbers and placeholders, so no checks here.
-        pages = object.__new__(cls)
-        pages._fill(leaves)
-        return pages
+        data, k_scale, v_scale = leaves
+        return object.__new__(cls)._with(data=data, k_scale=k_scale, v_scale=v_scale)
 
-    def _fill(self, leaves: Iterable[Any]) -> None:
-        for name, leaf in zip(_FIELDS, leaves, strict=True):
-            object.__setattr__(self, name, leaf)
+    def _checked_parts(self, k: Any, v: Any) -> tuple[Array, Array]:
+        def checked(name: str, value: Any) -> Array:
+            array = float_array(name, value, "tokens", "kv_heads", "head_dim")
+            _, num_kv_heads, head_dim = array.shape
+            self._check_head_dim(name, head_dim)
+            if num_kv_heads != self.num_kv_heads:
+                raise ValueError(
+                    f"{name} has {num_kv_heads} KV heads, but the pool has num_kv_heads "
+                    f"{self.num_kv_heads}. Create the pool with the model's KV heads, unrepeated."
+                )
+            return array
+
+        return checked("k", k), checked("v", v)
+
+    def _check_head_dim(self, name: str, head_dim: int) -> None:
+        if head_dim != self.head_dim:
+            raise ValueError(
+                f"{name} has head_dim {head_dim}, but the pool has head_dim {self.head_dim}. "
+                "Create the pool with the model's head_dim."
+            )
+
+    def _pack(self, k: Array, v: Array) -> Float[Array, "tokens 2 kv_heads head_dim"]:
+        def stored(values: Array, scale: Array | None) -> Array:
+            if scale is not None:
+                # e4m3 has no infinity, so a plain cast turns large values into NaN.
+                limit = float(jnp.finfo(self.dtype).max)
+                values = jnp.clip(values.astype(jnp.float32) / scale[None, :, None], -limit, limit)
+            return values.astype(self.dtype)
+
+        return jnp.stack([stored(k, self.k_scale), stored(v, self.v_scale)], axis=1)
+
+    def _unpack(self, tokens: Any) -> tuple[Any, Any]:
+        return tokens[:, 0], tokens[:, 1]
+
+    def _load(
+        self, ids: Int[Array, "chunks pages"], prepare: Callable[[Keys], Keys]
+    ) -> tuple[Keys, Values]:
+        def load(half: int) -> Array:
+            chunks = jax.lax.gather(
+                self.data,
+                jnp.stack([ids, jnp.full_like(ids, half)], axis=-1),
+                jax.lax.GatherDimensionNumbers(
+                    offset_dims=(1, 3, 4), collapsed_slice_dims=(0, 1), start_index_map=(0, 1)
+                ),
+                slice_sizes=(1, 1, *self.data.shape[2:]),
+                mode="clip",
+            )
+            return prepare(chunks.reshape(len(ids), self.num_kv_heads, -1, self.head_dim))
+
+        return load(0), load(1)
+
+    def _join_gradients(
+        self, d_k: Keys, d_v: Values
+    ) -> Float[Array, "chunks 2 kv_heads keys head_dim"]:
+        return jnp.stack([d_k, d_v], axis=1)
 
 
-def with_data(pages: KVPages, data: Array) -> KVPages:
-    """The same pool around new data, keeping its scales as they are."""
-    return KVPages.tree_unflatten(None, (data, pages.k_scale, pages.v_scale))
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
+class LatentPages(Pool):
+    """One layer of multi-head latent attention (MLA), in pages. An immutable pytree.
+
+    A token is one vector that all query heads share: its latent, and then the part of its key that
+    RoPE turns. The key is the whole vector, and the value is its first `latent_dim` numbers.
+
+    `LatentPages(data, latent_dim=...)` wraps an array in FlashMLA's layout without copying it.
+    """
+
+    _RANK, _HEAD_AXIS = 3, None
+    _SIZES = ("page_size", "latent_dim", "rope_dim")
+    k_scale = v_scale = None
+
+    data: Float[Array, "pages page_size latent_dim+rope_dim"]
+    latent_dim: int
+
+    def __init__(self, data: Any, *, latent_dim: int) -> None:
+        if not isinstance(data, jax.Array | jax.ShapeDtypeStruct):
+            data = jnp.asarray(data)
+        if data.ndim != 3 or 0 in data.shape:
+            raise ValueError(
+                "data must have shape [num_pages, page_size, latent_dim + rope_dim] with no empty "
+                f"axis, got {data.shape}. Leave out any axis of heads."
+            )
+        _check_latent_dtype(data.dtype)
+        if (latent_dim := positive_int("latent_dim", latent_dim)) > data.shape[2]:
+            raise ValueError(
+                f"latent_dim is {latent_dim}, but data holds only {data.shape[2]} numbers for each "
+                "token. Its last axis must be latent_dim + rope_dim."
+            )
+        vars(self).update(data=data, latent_dim=latent_dim)
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        num_pages: int,
+        page_size: int,
+        latent_dim: int,
+        rope_dim: int,
+        dtype: DTypeLike = jnp.bfloat16,
+        mesh: Mesh | None = None,
+    ) -> Self:
+        """Allocates a pool of zeros. With a `mesh`, each of its devices holds the whole."""
+        shape = (
+            positive_int("num_pages", num_pages),
+            positive_int("page_size", page_size),
+            positive_int("latent_dim", latent_dim) + int_at_least("rope_dim", rope_dim, 0),
+        )
+        _check_latent_dtype(dtype)
+        data = made_in_shards(jnp.zeros, mesh, cls._HEAD_AXIS, shape=shape, dtype=jnp.dtype(dtype))
+        return cls(data, latent_dim=latent_dim)
+
+    @property
+    def rope_dim(self) -> int:
+        return self.head_dim - self.latent_dim
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+        return [(jax.tree_util.GetAttrKey("data"), self.data)], self.latent_dim
+
+    @classmethod
+    def tree_unflatten(cls, latent_dim: int, leaves: Iterable[Any]) -> Self:
+        (data,) = leaves
+        return object.__new__(cls)._with(data=data, latent_dim=latent_dim)
+
+    @property
+    def _latent_dim(self) -> int:
+        return self.latent_dim
+
+    def _checked_parts(self, k: Any, v: Any) -> tuple[Array, Array]:
+        def checked(name: str, value: Any, size: str) -> Array:
+            array = float_array(name, value, "tokens", size)
+            if array.shape[1] != getattr(self, size):
+                raise ValueError(
+                    f"{name} has {array.shape[1]} numbers for each token, but the pool has {size} "
+                    f"{getattr(self, size)}. Pass the latent and then the rope part, to a pool "
+                    "created with the model's sizes."
+                )
+            return array
+
+        return checked("k (the latent)", k, "latent_dim"), checked("v (the rope)", v, "rope_dim")
+
+    def _check_head_dim(self, name: str, head_dim: int) -> None:
+        if head_dim != self.head_dim:
+            raise ValueError(
+                f"{name} has head_dim {head_dim}, but the pool's keys have {self.head_dim}: "
+                f"latent_dim {self.latent_dim} + rope_dim {self.rope_dim}. Absorb the keys' "
+                f"up-projection into {name}, and append its rope part."
+            )
+
+    def _pack(self, k: Array, v: Array) -> Float[Array, "tokens head_dim"]:
+        return jnp.concatenate([k.astype(self.dtype), v.astype(self.dtype)], axis=1)
+
+    def _unpack(self, tokens: Any) -> tuple[Any, Any]:
+        return tokens[:, : self.latent_dim], tokens[:, self.latent_dim :]
+
+    def _load(
+        self, ids: Int[Array, "chunks pages"], prepare: Callable[[Keys], Keys]
+    ) -> tuple[Keys, Values]:
+        chunks = self.data.at[ids].get(mode="clip", wrap_negative_indices=False)
+        keys = prepare(chunks.reshape(len(ids), 1, -1, self.head_dim))
+        return keys, keys[..., : self.latent_dim]
+
+    def _join_gradients(self, d_k: Keys, d_v: Values) -> Float[Array, "chunks keys head_dim"]:
+        return d_k[:, 0] + jnp.pad(d_v[:, 0], ((0, 0), (0, 0), (0, self.rope_dim)))
+
+
+def with_data(pages: AnyPool, data: Array) -> AnyPool:
+    """The same pool around new data, keeping its kind and its scales as they are."""
+    return pages._with(data=data)
+
+
+def unscaled(pages: AnyPool) -> AnyPool:
+    """The pool without its scales, for moving its bits. Donating it leaves the scales alone."""
+    return pages if pages.k_scale is None else pages._with(k_scale=None, v_scale=None)
+
+
+def check_pool(name: str, value: Any) -> None:
+    if not isinstance(value, Pool):
+        raise TypeError(
+            f"{name} must be a KVPages or a LatentPages, got {type(value).__name__}. "
+            "Wrap an array with KVPages(data)."
+        )
 
 
 def deep_copy(tree: Any, memo: dict[int, Any]) -> Any:
@@ -145,21 +383,21 @@ def deep_copy(tree: Any, memo: dict[int, Any]) -> Any:
     return jax.tree.map(copied, tree)
 
 
-def check_head_dim(name: str, head_dim: int, pages: KVPages) -> None:
-    """Raises unless the argument `name`, whose last axis is `head_dim`, fits the pool."""
-    if head_dim != pages.head_dim:
-        raise ValueError(
-            f"{name} has head_dim {head_dim}, but the pool has head_dim {pages.head_dim}. "
-            "Create the pool with the model's head_dim."
-        )
-
-
 def _check_dtype(dtype: DTypeLike) -> None:
     if dtype is None or jnp.dtype(dtype) not in _DTYPES:
         raise ValueError(
             f"The dtype of a pool must be one of {', '.join(map(str, _DTYPES))}, "
             f"got {None if dtype is None else jnp.dtype(dtype)}."
         )
+
+
+def _check_latent_dtype(dtype: DTypeLike) -> None:
+    if dtype is not None and jnp.dtype(dtype) == FP8:
+        raise ValueError(
+            f"The dtype of a latent pool cannot be {FP8}, since it has no scales. "
+            "Use bfloat16, float16 or float32."
+        )
+    _check_dtype(dtype)
 
 
 def _scale(name: str, scale: Any, data: Any) -> Float[Array, " kv_heads"] | None:

@@ -9,7 +9,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jaxtyping import Array, Int
 
 from pkvjax._checks import is_concrete
-from pkvjax._sharding import per_shard
+from pkvjax._sharding import data_of, per_shard
 from pkvjax.pages import host
 from pkvjax.pages.copy import (
     Pools,
@@ -21,7 +21,7 @@ from pkvjax.pages.copy import (
     valid_destinations,
     with_datas,
 )
-from pkvjax.pages.pool import KVPages
+from pkvjax.pages.pool import Pool, unscaled, with_data
 
 
 def swap_blocks(
@@ -34,8 +34,8 @@ def swap_blocks(
 ) -> Pools:
     """Returns `target` with page `src[i]` of `source` copied onto its page `dst[i]`, bit for bit.
 
-    Each of the two is a `KVPages` or a pytree of as many. They may differ in size, be on
-    different devices or be in pinned host memory, and the result is where `target` was. Ids are
+    Each of the two is a pool or a pytree of as many. They may differ in their number of pages, be
+    on different devices or be in pinned host memory, and the result is where `target` was. Ids are
     treated as in `copy_blocks`.
 
     With `donate=True`, or inside a `jit` that donates it, `target` is updated in place and becomes
@@ -51,53 +51,72 @@ def swap_blocks(
     dst = valid_destinations(src, dst, *sizes)
     if src.size == 0:
         return target
-    reading, writing = [pool.data for pool in sources], [pool.data for pool in targets]
+    sources, targets = list(map(unscaled, sources)), list(map(unscaled, targets))
+    reading, writing = data_of((sources, targets))
     from_host, to_host = host.holds("source", reading), host.holds("target", writing)
     if host.can_map(reading, writing, src, dst):
         return with_datas(target, host.move_mapped(reading, writing, src, dst, donate=donate))
     if from_host:
-        staged = host.take(reading, src)
+        taken = host.take(sources, src)
     else:
-        staged = take_from_each(reading, src, split=split_of(reading))
-    staged = host.moved(staged, "device", like=writing)
+        taken = take_from_each(sources, src, split=split_of(sources))
+    staged = list(map(with_data, targets, host.moved(taken, "device", like=writing)))
     if to_host:
-        return with_datas(target, host.put(writing, dst, staged, donate=donate))
+        return with_datas(target, host.put(targets, dst, staged, donate=donate))
     put = _put_in_place if donate else _put
-    return with_datas(target, put(writing, dst, staged, split=split_of(writing)))
+    return with_datas(target, put(targets, dst, staged, split=split_of(targets)))
 
 
-@per_shard(whole=[1], head_axis=2)
+@per_shard(whole=[1], data_for=0)
 @jax.jit
-def take_from_each(datas: list[Array], ids: Array) -> list[Array]:
+def take_from_each(pools: list[Pool], ids: Array) -> list[Array]:
     """The pages `ids` of each pool."""
-    return [take_pages(data, ids) for data in datas]
+    return [take_pages(pool.data, ids) for pool in pools]
 
 
-def _put_in_each(datas: list[Array], ids: Array, staged: list[Array]) -> list[Array]:
-    return [put_pages(data, ids, pages) for data, pages in zip(datas, staged, strict=True)]
+def _put_in_each(pools: list[Pool], ids: Array, staged: list[Pool]) -> list[Array]:
+    return [put_pages(pool.data, ids, new.data) for pool, new in zip(pools, staged, strict=True)]
 
 
-_put = per_shard(whole=[1], head_axis=2)(jax.jit(_put_in_each))
-_put_in_place = per_shard(whole=[1], head_axis=2, donate=[0])(
+_put = per_shard(whole=[1], data_for=0)(jax.jit(_put_in_each))
+_put_in_place = per_shard(whole=[1], data_for=0, donate=[0])(
     jax.jit(_put_in_each, donate_argnums=0)
 )
 
 
-def read_pages(pages: KVPages, ids: np.ndarray) -> np.ndarray:
+def read_pages(pages: Pool, ids: np.ndarray) -> np.ndarray:
     """The pages `ids` of a pool, whole, even if other processes hold some of their heads."""
-    (taken,) = take_from_each([pages.data], ids, split=split_of([pages.data]))
+    (taken,) = take_from_each([unscaled(pages)], ids, split=split_of([pages]))
     return np.asarray(taken) if is_concrete(taken) else process_allgather(taken, tiled=True)
 
 
-def check_alike(sources: Sequence[KVPages], targets: Sequence[KVPages]) -> None:
+def read_tokens(pages: Pool, ids: np.ndarray, length: int) -> tuple[Array, Array]:
+    """The first `length` tokens in the pages `ids`, as `write_kv` takes them. fp8 gives float32."""
+    # Only whole pages are taken on the device, since every new shape there is a compilation.
+    held = np.moveaxis(read_pages(pages, ids), -2, 1)
+    k, v = pages._unpack(held.reshape(-1, *held.shape[2:])[:length])
+    if pages.k_scale is not None:
+        k = k.astype(np.float32) * np.asarray(pages.k_scale)[:, None]
+        v = v.astype(np.float32) * np.asarray(pages.v_scale)[:, None]
+    return jax.device_put(k), jax.device_put(v)
+
+
+def check_alike(sources: Sequence[Pool | None], targets: Sequence[Pool | None]) -> None:
     """Raises unless a page's bits mean the same in each source and its target."""
     if len(sources) != len(targets):
         raise ValueError(
             f"The source has {len(sources)} pools and the target has {len(targets)}. "
             "Give both the same layers."
         )
-    for source, target in zip(sources, targets, strict=True):
-        for name in ("num_kv_heads", "page_size", "head_dim", "dtype"):
+    for number, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        if type(source) is not type(target):
+            raise ValueError(
+                f"Pool {number} of the source is {source}, but that of the target is {target}. "
+                "Give both the same kinds of layer, in the same order."
+            )
+        if source is None or target is None:
+            continue
+        for name in (*source._SIZES, "dtype"):
             if getattr(source, name) != getattr(target, name):
                 _refuse(name, source, target)
         for name in ("k_scale", "v_scale") if source.k_scale is not None else ():
@@ -106,7 +125,7 @@ def check_alike(sources: Sequence[KVPages], targets: Sequence[KVPages]) -> None:
                 _refuse(name, source, target)
 
 
-def _refuse(name: str, source: KVPages, target: KVPages) -> NoReturn:
+def _refuse(name: str, source: Pool, target: Pool) -> NoReturn:
     raise ValueError(
         f"The source has {name} {getattr(source, name)}, but the target has {name} "
         f"{getattr(target, name)}. Pages move bit for bit, so create both pools alike."

@@ -7,31 +7,33 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pkvjax._checks import check_instance, float_array, int_array, is_concrete
+from pkvjax._checks import int_array, is_concrete
 from pkvjax._sharding import Split, per_shard, varying_alike
 from pkvjax.pages.batch import Batch, check_pages_exist, locate_tokens
-from pkvjax.pages.pool import FP8, KVPages, check_head_dim, with_data
+from pkvjax.pages.pool import FP8, AnyPool, Pool, check_pool, with_data
 
 # For these dtypes XLA's CPU back end converts the whole pool, scatters, and converts it back.
 _WIDENED_BY_CPU_SCATTER = (FP8,) if jax.__version_info__ >= (0, 11, 2) else (FP8, jnp.bfloat16)
 
 
 def write_kv(
-    pages: KVPages,
-    k: Float[Array, "tokens kv_heads head_dim"],
-    v: Float[Array, "tokens kv_heads head_dim"],
+    pages: AnyPool,
+    k: Float[Array, "tokens kv_heads head_dim"] | Float[Array, "tokens latent_dim"],
+    v: Float[Array, "tokens kv_heads head_dim"] | Float[Array, "tokens rope_dim"],
     where: Batch | Int[Array, " tokens"],
-) -> KVPages:
+) -> AnyPool:
     """Returns `pages` with new keys and values written, cast to the pool's dtype.
 
     `where` is a `Batch`, or each token's slot, `page * page_size + offset`. Padding tokens and
     negative slots are skipped. A write outside the pool raises, or is dropped if it is traced.
     No two tokens should share a slot. An fp8 pool divides by its scales and saturates.
 
+    For a `LatentPages`, `k` is each token's latent and `v` is the rope part of its key.
+
     The old pool stays valid. Inside a `jit` that donates it, the write happens in place.
     """
-    check_instance("pages", pages, KVPages, "Wrap an array with KVPages(data).")
-    k, v = _checked("k", k, pages), _checked("v", v, pages)
+    check_pool("pages", pages)
+    k, v = pages._checked_parts(k, v)
     if isinstance(where, Batch):
         check_pages_exist(where, pages, window=1)
         num_tokens = where.num_tokens
@@ -45,22 +47,10 @@ def write_kv(
         )
     if num_tokens == 0 or (isinstance(where, Batch) and where.block_tables.size == 0):
         return pages
-    return with_data(pages, _write(pages, k, v, where, split=Split.of_pool(pages.data)))
+    return with_data(pages, _write(pages, k, v, where, split=Split.of_pool(pages)))
 
 
-def _checked(name: str, value: Any, pages: KVPages) -> Float[Array, "tokens kv_heads head_dim"]:
-    array = float_array(name, value, "tokens", "kv_heads", "head_dim")
-    _, num_kv_heads, head_dim = array.shape
-    check_head_dim(name, head_dim, pages)
-    if num_kv_heads != pages.num_kv_heads:
-        raise ValueError(
-            f"{name} has {num_kv_heads} KV heads, but the pool has num_kv_heads "
-            f"{pages.num_kv_heads}. Create the pool with the model's KV heads, unrepeated."
-        )
-    return array
-
-
-def _checked_slots(where: Any, pages: KVPages) -> Int[Array, " tokens"]:
+def _checked_slots(where: Any, pages: Pool) -> Int[Array, " tokens"]:
     slots = int_array("where", where, "tokens")
     capacity = pages.num_pages * pages.page_size
     if is_concrete(slots) and (values := np.asarray(slots)).max(initial=0) >= capacity:
@@ -71,28 +61,28 @@ def _checked_slots(where: Any, pages: KVPages) -> Int[Array, " tokens"]:
     return slots
 
 
-@per_shard(whole=[3], head_axis=2)
+@per_shard(whole=[3], data_for=0)
 @jax.jit
-def _write(pages: KVPages, k: Array, v: Array, where: Batch | Array) -> Array:
+def _write(pages: Pool, k: Array, v: Array, where: Batch | Array) -> Array:
     page, offset = destinations(where, pages.page_size)
-    new = jnp.stack([_stored(k, pages.k_scale, pages), _stored(v, pages.v_scale, pages)], axis=1)
+    new = pages._pack(k, v)
     widens = jax.default_backend() == "cpu" and pages.dtype in _WIDENED_BY_CPU_SCATTER
     operands = varying_alike((pages.data, page, offset, new))
     return (_store_bits if widens else _scatter)(*operands)
 
 
 def _scatter(data: Array, page: Array, offset: Array, new: Array) -> Array:
-    # Indexing a leading run of axes, with zeros for the two that are written whole, is the form
+    # Indexing a leading run of axes, with zeros for those that are written whole, is the form
     # that XLA scatters without transposing the pool. Unlike `.at[]`, it never wraps a negative id.
-    zero = jnp.zeros_like(page)
+    zero, offset_axis = jnp.zeros_like(page), data.ndim - 2
     return jax.lax.scatter(
         data,
-        jnp.stack([page, zero, zero, offset], axis=1),
+        jnp.stack([page, *[zero] * (offset_axis - 1), offset], axis=1),
         new,
         jax.lax.ScatterDimensionNumbers(
-            update_window_dims=(1, 2, 3),
-            inserted_window_dims=(0, 3),
-            scatter_dims_to_operand_dims=(0, 1, 2, 3),
+            update_window_dims=tuple(range(1, new.ndim)),
+            inserted_window_dims=(0, offset_axis),
+            scatter_dims_to_operand_dims=tuple(range(offset_axis + 1)),
         ),
         unique_indices=True,
         mode="drop",
@@ -111,8 +101,8 @@ def _store_bits(data: Array, page: Array, offset: Array, new: Array) -> Array:
         token, zero = tokens[i], jnp.int32(0)
         bits = jax.lax.dynamic_update_slice(
             bitcast(data, integer),
-            bitcast(new[token], integer)[None, :, :, None],
-            (page[token], zero, zero, offset[token], zero),
+            bitcast(new[token], integer)[None, ..., None, :],
+            (page[token], *[zero] * (data.ndim - 3), offset[token], zero),
         )
         return bitcast(bits, data.dtype)
 
@@ -134,11 +124,3 @@ def destinations(where: Batch | Array, page_size: int) -> tuple[Array, Array]:
         mode="fill", fill_value=-1, wrap_negative_indices=False
     )
     return page, position % page_size
-
-
-def _stored(values: Array, scale: Array | None, pages: KVPages) -> Array:
-    if scale is not None:
-        # e4m3 has no infinity, so a plain cast turns large values into NaN.
-        limit = float(jnp.finfo(pages.dtype).max)
-        values = jnp.clip(values.astype(jnp.float32) / scale[None, :, None], -limit, limit)
-    return values.astype(pages.dtype)
