@@ -9,31 +9,40 @@ from jaxtyping import Array, Bool, Int
 
 from pkvjax._checks import check_lengths, int_array, int_at_least, is_concrete, positive_int
 from pkvjax.cache.hashing import Salt, salt_words
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.spec import CacheSpec
 
 
-def geometry(spec: Any) -> list[int]:
+def spec(value: Any) -> CacheSpec:
+    """A `CacheSpec`, from one or from anything that has its `num_layers` and its pools' sizes."""
+    if isinstance(value, CacheSpec):
+        return value
     fields = ("num_layers", "num_kv_heads", "head_dim")
-    if not all(hasattr(spec, field) for field in fields):
+    if not all(hasattr(value, field) for field in fields):
         raise TypeError(
-            f"spec must be a CacheSpec, got {type(spec).__name__}. "
+            f"spec must be a CacheSpec, got {type(value).__name__}. "
             "Pass model.spec or CacheSpec.from_config(config)."
         )
-    return [positive_int(f"spec.{field}", getattr(spec, field)) for field in fields]
+    layers, heads, size = (positive_int(f"spec.{name}", getattr(value, name)) for name in fields)
+    return CacheSpec(layers, heads, heads, size)
 
 
-def layer_scales(name: str, scale: Any, num_layers: int, num_kv_heads: int) -> list[Any]:
-    """An fp8 scale, split by layer."""
+def layer_scales(name: str, scale: Any, heads: list[int]) -> list[Any]:
+    """An fp8 scale, split among layers with so many KV heads."""
     if scale is None:
-        return [None] * num_layers
+        return [None] * len(heads)
     xp: Any = np if is_concrete(scale) else jnp
-    scale, shape = xp.asarray(scale, np.float32), (num_layers, num_kv_heads)
+    scale, is_even = xp.asarray(scale, np.float32), len(set(heads)) == 1
+    shape = len(heads), heads[0] if is_even else 1
     if scale.ndim > 2 or any(
         n not in (1, m) for n, m in zip(scale.shape[::-1], shape[::-1], strict=False)
     ):
         raise ValueError(
-            f"{name} must broadcast to [layers, kv_heads] = {list(shape)}, got shape {scale.shape}."
+            f"{name} must broadcast to [layers, {'kv_heads' if is_even else 1}] = {list(shape)}, "
+            f"got shape {scale.shape}."
         )
-    return list(xp.broadcast_to(scale, shape))
+    rows = zip(xp.broadcast_to(scale, shape), heads, strict=True)
+    return [xp.broadcast_to(row, (count,)) for row, count in rows]
 
 
 def index(name: str, value: Any, size: int) -> int:
@@ -41,6 +50,18 @@ def index(name: str, value: Any, size: int) -> int:
     if (value := int_at_least(name, value, 0)) >= size:
         raise ValueError(f"{name} is {value}, but the cache has {size} {name}s, counted from 0.")
     return value
+
+
+def layer(value: Any, layout: Layout) -> int | Int[Array, ""]:
+    """A layer's index, which may be traced if the cache is stacked."""
+    if is_concrete(value):
+        return index("layer", value, len(layout.layers))
+    if not layout.stacked:
+        raise TypeError(
+            "layer is traced, but this cache has a pool for each layer. To scan over layers, "
+            "create it from a CacheSpec with stacked=True."
+        )
+    return int_array("layer", value)
 
 
 def row(value: Any, rows: int) -> int | Int[Array, ""]:
@@ -67,15 +88,20 @@ def parents(value: Any, rows: int) -> Int[Array, " rows"]:
 
 
 def mask(value: Any, rows: int) -> Bool[Array, " rows"]:
+    return _one_a_row("mask", jnp.asarray(booleans("mask", value, "row", rows)), rows)
+
+
+def booleans(name: str, value: Any, item: str, size: int) -> Any:
+    """A flag for each of `size` items. What is on the host stays there, so it can be checked."""
     # JAX may read NumPy's memory after the call has returned, when the caller has changed it.
-    value = value.copy() if isinstance(value, np.ndarray) else value
-    array = _one_a_row("mask", jnp.asarray(value), rows)
-    if array.dtype != bool:
+    is_on_host = is_concrete(value) and not isinstance(value, jax.Array)
+    array = np.array(value) if is_on_host else jnp.asarray(value)
+    if array.size and array.dtype != bool:
         raise ValueError(
-            f"mask must hold booleans, got dtype {array.dtype}. "
-            f"For row numbers, pass np.isin(np.arange({rows}), numbers)."
+            f"{name} must hold booleans, got dtype {array.dtype}. "
+            f"For {item} numbers, pass np.isin(np.arange({size}), numbers)."
         )
-    return array
+    return array if array.size else np.zeros(array.shape, bool)
 
 
 def prefixes(tokens: Any, counts: Any, salt: Salt, rows: int) -> tuple[Array, Array, Array]:

@@ -1,9 +1,10 @@
 """How large a cache may be, and how its pages are being used."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -12,47 +13,72 @@ from jaxtyping import Bool, Int
 from pkvjax._checks import INT32_MAX, is_concrete
 from pkvjax._sharding import num_shards
 from pkvjax.cache import free_memory
-from pkvjax.cache.table import PageTable, pages_for
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.sizes import TableSizes
+from pkvjax.cache.table import PageTable
 
 MAX_SEQ_LEN = 2**28
 MAX_TABLE_ENTRIES = 2**28
 MAX_PAGES = 2**28
+# By default, every row can be extended by this many tokens at once in a pool that frees windows.
+_CHUNK_TOKENS = 2048
 
 
-def check_limits(*, num_pages: int, max_seqs: int, max_seq_len: int, page_size: int) -> None:
+def table_sizes(layout: Layout, first: TableSizes, window_pages: int | None) -> list[TableSizes]:
+    """The checked sizes of each table. Those after the `first` have `window_pages` pages."""
+    sizes = [replace(first, window=window) for window in layout.windows]
+    if window_pages is not None and len(sizes) == 1:
+        raise ValueError(
+            f"num_window_pages is {window_pages}, but num_pages sizes every layer of this cache. "
+            "It is for free_windows=True, where the layers differ in their windows. Leave it out."
+        )
+    for i, each in list(enumerate(sizes))[1:]:
+        usual = min(each.pages_for_all_rows(first.page_size + _CHUNK_TOKENS), first.num_pages)
+        sizes[i] = replace(each, num_pages=window_pages or usual)
+    for each in sizes:
+        _check_limits(each, layout.depth)
+    return sizes
+
+
+def _check_limits(sizes: TableSizes, depth: int) -> None:
     """Refuses sizes at which an int32 slot, length or index into the table would overflow."""
-    entries = max_seqs * pages_for(max_seq_len, page_size)
+    pages = "num_pages" if depth == 1 else "num_layers * num_pages"
     for what, value, limit in (
-        ("num_pages", num_pages, MAX_PAGES),
-        ("num_pages * page_size", num_pages * page_size, INT32_MAX),
-        ("max_seq_len", max_seq_len, MAX_SEQ_LEN),
-        ("max_seqs * max_seq_len / page_size", entries, MAX_TABLE_ENTRIES),
+        (pages, depth * sizes.num_pages, MAX_PAGES),
+        (f"{pages} * page_size", depth * sizes.num_pages * sizes.page_size, INT32_MAX),
+        ("max_seq_len", sizes.max_seq_len, MAX_SEQ_LEN),
+        ("max_seqs * max_seq_len / page_size", sizes.max_seqs * sizes.width, MAX_TABLE_ENTRIES),
     ):
         if value > limit:
             raise ValueError(f"{what} is {value}, past the limit of {limit}. Make it smaller.")
 
 
-def page_bytes(
-    num_layers: int, num_kv_heads: int, head_dim: int, dtype: DTypeLike, page_size: int
-) -> int:
-    """The size of one page over all layers."""
-    return num_layers * 2 * num_kv_heads * page_size * head_dim * jnp.dtype(dtype).itemsize
+def token_bytes(layout: Layout, dtype: DTypeLike, mesh: Mesh | None) -> list[int]:
+    """What a token takes on each device, in the pools of each table."""
+    for layer in layout.layers:
+        if layer.latent_dim is None:
+            num_shards(mesh, num_kv_heads=layer.num_kv_heads)
+    return layout.token_bytes(dtype, num_shards(mesh))
 
 
-def check_memory(num_pages: int, page_bytes: int, fix: str, mesh: Mesh | None = None) -> None:
+def check_memory(
+    layout: Layout, sizes: Sequence[TableSizes], dtype: DTypeLike, mesh: Mesh | None, fix: str
+) -> None:
     """Refuses a cache that its devices cannot hold. A trace allocates nothing."""
+    page_bytes = [sizes[0].page_size * size for size in token_bytes(layout, dtype, mesh)]
     probe = jax.device_put(0)
     if not is_concrete(probe):
         return
     device = min(probe.devices() if mesh is None else mesh.local_devices, key=lambda d: d.id)
-    page_bytes //= num_shards(mesh)
-    available = free_bytes(device)
-    if available is not None and num_pages * page_bytes > available:
+    pools = [(each.num_pages, size) for each, size in zip(sizes, page_bytes, strict=True)]
+    available, needed = free_bytes(device), sum(count * size for count, size in pools)
+    if available is not None and needed > available:
+        pages = " and ".join(f"{count} pages of {format_bytes(size)}" for count, size in pools)
         raise MemoryError(
-            f"The cache needs {format_bytes(num_pages * page_bytes)} ({num_pages} pages of "
-            f"{format_bytes(page_bytes)}){'' if mesh is None else ' on each device'}, but "
-            f"{device} has {format_bytes(available)} available, "
-            f"enough for {available // page_bytes} pages. {fix}"
+            f"The cache needs {format_bytes(needed)} ({pages})"
+            f"{'' if mesh is None else ' on each device'}, but {device} has "
+            f"{format_bytes(available)} available, "
+            f"enough for {available // sum(page_bytes)} pages. {fix}"
         )
 
 

@@ -25,6 +25,9 @@ class Reason(enum.IntEnum):
     MODEL_LOGITS = 6
     PROCESSED_LOGITS = 7
     ALL_BANNED = 8
+    POSITIONS = 9
+    WINDOW_PAGES = 10
+    FREED_WINDOW = 11
 
 
 # Why no token could be chosen from a row's logits.
@@ -42,6 +45,16 @@ _ERRORS = {
         "out of pages: {} needed and {} free. Release rows or create the cache with a larger "
         "num_pages.",
     ),
+    Reason.WINDOW_PAGES: (
+        OutOfPagesError,
+        "out of pages for the layers with a window: {} needed and {} free. Extend by fewer tokens "
+        "at a time, release rows, or create the cache with a larger num_window_pages.",
+    ),
+    Reason.FREED_WINDOW: (
+        ValueError,
+        "row {} cannot be cut to {} tokens, since the pages of the window that ends there have "
+        "been freed. Cut less, release the row, or create the cache without free_windows.",
+    ),
     Reason.MAX_SEQ_LEN: (
         OutOfPagesError,
         "a row would hold {} tokens, past max_seq_len={}. Create the cache with a larger "
@@ -50,6 +63,11 @@ _ERRORS = {
     Reason.NUM_TOKENS: (ValueError, "q_lens sum to {}, past num_tokens={}. Raise num_tokens."),
     Reason.MAX_Q_LEN: (ValueError, "q_lens holds {}, past max_q_len={}. Raise max_q_len."),
     Reason.ROW_IN_USE: (ValueError, "row {} must be empty but holds {} tokens. Release it first."),
+    Reason.POSITIONS: (
+        ValueError,
+        "a row has had {} tokens, counting those evicted, but the model's RoPE is supported only "
+        "up to {}. Release the row and start it again.",
+    ),
     **{reason: (FloatingPointError, "row {}: " + why) for reason, why in BAD_LOGITS.items()},
 }
 

@@ -5,7 +5,6 @@ all the work in the queue. This one answers at once. Its rules are the same: row
 pages, and a published page outlives its rows until the pool needs it.
 """
 
-import dataclasses
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,19 +14,10 @@ import numpy as np
 from jaxtyping import Int
 
 from pkvjax.cache.hashing import KEY_WORDS
-from pkvjax.cache.table import PageTable, pages_for
+from pkvjax.cache.sizes import TableSizes, first_column, pages_for
+from pkvjax.cache.table import Counts, PageTable
 
-
-@dataclasses.dataclass(frozen=True)
-class TableSizes:
-    num_pages: int
-    max_seqs: int
-    max_seq_len: int
-    page_size: int
-
-    @property
-    def width(self) -> int:
-        return pages_for(self.max_seq_len, self.page_size)
+_FREED = -1
 
 
 def chained_keys(tokens: Int[np.ndarray, " length"], page_size: int, before: bytes) -> list[bytes]:
@@ -43,18 +33,21 @@ def chained_keys(tokens: Int[np.ndarray, " length"], page_size: int, before: byt
 class HostTable:
     """Which row lists which pages. The device learns of it through `take_changes`.
 
-    Without `keep_prefixes`, a published page can be found only while some row lists it.
+    Without `keep_prefixes`, a published page can be found only while some row lists it. With a
+    window, a row's list has -1 for the pages that it has left behind.
     """
 
     def __init__(self, sizes: TableSizes, *, keep_prefixes: bool) -> None:
         self.sizes, self._keep_prefixes = sizes, keep_prefixes
         self._rows: list[list[int]] = [[] for _ in range(sizes.max_seqs)]
         self._lengths = [0] * sizes.max_seqs
+        self._firsts = [0] * sizes.max_seqs  # the column of each row's first page
         self._holders = [0] * sizes.num_pages
         self._empty = list(reversed(range(sizes.num_pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._reused: set[int] = set()  # the published pages that some row has started from
         self._changes: dict[int, int] = {}
 
     @property
@@ -65,18 +58,28 @@ class HostTable:
         return self._rows[row]
 
     def find(self, keys: Sequence[bytes]) -> list[int]:
-        """The published pages with these keys, up to the first that is missing."""
-        pages = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            pages.append(page)
-        return pages
+        """The pages of the longest prefix of `keys` of which all that a row needs is published."""
+        count = len(keys)
+        while True:
+            first, pages = self._first_column(count * self.sizes.page_size), []
+            for key in keys[first:count]:
+                if (page := self._page_of.get(key)) is None:
+                    break
+                pages.append(page)
+            if first == 0 or first + len(pages) == count:
+                return [_FREED] * first + pages
+            count = first + len(pages)
 
     def pages_to_start(self, found: list[int], length: int) -> int:
-        """The free pages that an empty row takes, to hold `length` tokens that begin as `found`."""
-        in_use = sum(self._holders[page] > 0 for page in found)
-        return pages_for(length, self.sizes.page_size) - in_use
+        """The free pages that an empty row takes, for `length` tokens that begin as `found`."""
+        held = found[self._first_column(len(found) * self.sizes.page_size) :]
+        in_use = sum(self._holders[page] > 0 for page in held)
+        rest = pages_for(length, self.sizes.page_size) - len(found)
+        return min(len(held) + rest, self.sizes.pages_to_hold(length)) - in_use
+
+    def reach(self, row: int) -> int:
+        """The length to which a row could grow with all the free pages."""
+        return (len(self._rows[row]) + self.num_free) * self.sizes.page_size
 
     def pages_to_grow(self, row: int, length: int) -> int:
         """The free pages that `grow` takes."""
@@ -84,7 +87,9 @@ class HostTable:
 
     def attach(self, row: int, found: list[int]) -> None:
         """Starts an empty row with pages that `find` gave."""
-        for page in found:
+        self._firsts[row] = first = self._first_column(len(found) * self.sizes.page_size)
+        self._reused.update(found[first:])
+        for page in found[first:]:
             self._cached.pop(page, None)
         self._list(row, found)
 
@@ -97,7 +102,7 @@ class HostTable:
     def publish(self, row: int, first: int, keys: Sequence[bytes]) -> None:
         """Gives keys to the row's pages from `first` on. A key that is known keeps its page."""
         for page, key in zip(self._rows[row][first : first + len(keys)], keys, strict=True):
-            if self._page_of.setdefault(key, page) == page:
+            if page != _FREED and self._page_of.setdefault(key, page) == page:
                 self._key_of[page] = key
 
     def unpublish(self, row: int) -> None:
@@ -105,16 +110,25 @@ class HostTable:
         for page in self._rows[row]:
             self._unpublished(page)
 
+    def free_behind_window(self, row: int, length: int, prompt_length: int) -> None:
+        """Gives back the pages that a row does not need to go on from `length` tokens.
+
+        A hit needs the window before its end, and that is seldom in the middle of a prompt. So such
+        pages are the first to be reused, lest one long prompt flush every other prefix.
+        """
+        pages, first = self._rows[row], self._first_column(length)
+        last_window = self._first_column(prompt_length - 1)
+        for column in range(self._firsts[row], first):
+            page, pages[column] = pages[column], _FREED
+            self._changes[row * self.sizes.width + column] = _FREED
+            self._let_go(page, is_useful=column >= last_window or page in self._reused)
+        self._firsts[row] = max(self._firsts[row], first)
+
     def release(self, row: int) -> None:
         # The deepest page is evicted first, so that a prefix outlives its continuation.
-        for page in reversed(self._rows[row]):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                if self._keep_prefixes and page in self._key_of:
-                    self._cached[page] = None
-                else:
-                    self._empty.append(self._unpublished(page))
-        self._rows[row], self._lengths[row] = [], 0
+        for page in reversed(self._rows[row][self._firsts[row] :]):
+            self._let_go(page, is_useful=True)
+        self._rows[row], self._lengths[row], self._firsts[row] = [], 0, 0
 
     def take_changes(self) -> Int[np.ndarray, "2 changes"]:
         """The entries of the flattened block tables set since the last call, and their pages."""
@@ -134,7 +148,7 @@ class HostTable:
         arrays: dict[str, Any] = {
             "block_tables": block_tables,
             "lengths": lengths,
-            "written": lengths.copy(),
+            "counts": Counts(*np.stack([lengths, lengths, 0 * lengths])),
             "free": free,
             "num_free": np.array(self.num_free, np.int32),
             "keys": np.zeros((sizes.num_pages, KEY_WORDS), np.uint32),
@@ -142,14 +156,29 @@ class HostTable:
             "epoch": np.zeros((), np.int32),
             "failure": np.zeros(3, np.int32),
         }
-        return PageTable(**arrays, page_size=sizes.page_size, max_seq_len=sizes.max_seq_len)
+        return PageTable(
+            **arrays, page_size=sizes.page_size, max_seq_len=sizes.max_seq_len, window=sizes.window
+        )
+
+    def _first_column(self, length: int) -> int:
+        return first_column(length, self.sizes.page_size, self.sizes.window)
 
     def _list(self, row: int, pages: list[int]) -> None:
         first = row * self.sizes.width + len(self._rows[row])
         self._changes.update(enumerate(pages, first))
         self._rows[row] += pages
         for page in pages:
-            self._holders[page] += 1
+            self._holders[page] += page != _FREED
+
+    def _let_go(self, page: int, *, is_useful: bool) -> None:
+        self._holders[page] -= 1
+        if self._holders[page] > 0:
+            return
+        if self._keep_prefixes and page in self._key_of:
+            self._cached[page] = None
+            self._cached.move_to_end(page, last=is_useful)
+        else:
+            self._empty.append(self._unpublished(page))
 
     def _take_page(self) -> int:
         if self._empty:
@@ -159,4 +188,14 @@ class HostTable:
     def _unpublished(self, page: int) -> int:
         if (key := self._key_of.pop(page, None)) is not None:
             del self._page_of[key]
+            self._reused.discard(page)
         return page
+
+
+def find_in_all(tables: Sequence[HostTable], keys: Sequence[bytes]) -> list[list[int]]:
+    """What each table finds of the longest prefix that all of them have."""
+    while True:
+        found = [table.find(keys) for table in tables]
+        if (count := min(map(len, found))) == max(map(len, found)):
+            return found
+        keys = keys[:count]

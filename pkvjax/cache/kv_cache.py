@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -14,17 +15,18 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax._checks import check_instance, is_concrete, positive_int
-from pkvjax._sharding import num_shards, placed
-from pkvjax.cache import arguments, capacity, prefix
+from pkvjax._sharding import placed
+from pkvjax.cache import arguments, capacity, compaction, hybrid, pools, prefix, selections
 from pkvjax.cache import table as tables
-from pkvjax.cache.failure import Failure, raise_failure
+from pkvjax.cache.failure import Failure, Reason, failure_if, raise_failure
 from pkvjax.cache.hashing import Salt
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.sizes import TableSizes, pages_for
 from pkvjax.cache.swapped_row import SwappedRow, restore_row, save_row
 from pkvjax.cache.table import PageTable
 from pkvjax.pages.batch import Batch, static_sizes
-from pkvjax.pages.copy import copy_blocks
-from pkvjax.pages.pool import KVPages
-from pkvjax.pages.swap import read_pages
+from pkvjax.pages.pool import with_data
+from pkvjax.pages.swap import read_tokens
 from pkvjax.pages.write import write_kv
 
 
@@ -47,10 +49,13 @@ class KVCache:
     Every method returns a new cache, and all but `gather` and `check` work under `jit`. One that
     runs out of pages, or past `max_seq_len`, changes no row. Outside a trace it raises
     `OutOfPagesError`; inside, it sets a flag that stays set, and `check` raises the error later.
+
+    `layers` has each layer's pool, or None for one that borrows. A stacked cache has one for all.
     """
 
-    layers: tuple[KVPages, ...]
-    _table: PageTable
+    layers: pools.Layers
+    _tables: hybrid.Tables
+    _layout: Layout = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def create(
@@ -65,49 +70,46 @@ class KVCache:
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
         mesh: Mesh | None = None,
+        free_windows: bool = False,
+        num_window_pages: int | None = None,
     ) -> KVCache:
         """Allocates an empty cache, on the default device or as `KVPages.create` does on `mesh`.
 
         A `float8_e4m3fn` cache stores `value / scale`. `k_scale` and `v_scale` broadcast to
         [layers, kv_heads] and default to 1.
+
+        With `free_windows`, `extend` gives back the pages behind a layer's window. The layers that
+        see furthest then have `num_pages`, and the others `num_window_pages`: by default enough
+        for every row to hold its window and take 2,048 tokens at once.
         """
-        num_layers, num_kv_heads, head_dim = arguments.geometry(spec)
-        sizes = {
-            "num_pages": positive_int("num_pages", num_pages),
-            "max_seqs": positive_int("max_seqs", max_seqs),
-            "max_seq_len": positive_int("max_seq_len", max_seq_len),
-            "page_size": positive_int("page_size", page_size),
-        }
-        capacity.check_limits(**sizes)
-        size = capacity.page_bytes(num_layers, num_kv_heads, head_dim, dtype, sizes["page_size"])
-        num_shards(mesh, num_kv_heads=num_kv_heads)
-        capacity.check_memory(
-            sizes["num_pages"], size, "Lower num_pages or use a narrower dtype.", mesh
+        layout = Layout.of(arguments.spec(spec), free_windows=bool(free_windows))
+        first = TableSizes(
+            positive_int("num_pages", num_pages),
+            positive_int("max_seqs", max_seqs),
+            positive_int("max_seq_len", max_seq_len),
+            positive_int("page_size", page_size),
         )
-        k_scales = arguments.layer_scales("k_scale", k_scale, num_layers, num_kv_heads)
-        v_scales = arguments.layer_scales("v_scale", v_scale, num_layers, num_kv_heads)
-        layers = tuple(
-            KVPages.create(
-                num_pages=num_pages,
-                page_size=page_size,
-                num_kv_heads=num_kv_heads,
-                head_dim=head_dim,
-                dtype=dtype,
-                k_scale=k,
-                v_scale=v,
-                mesh=mesh,
-            )
-            for k, v in zip(k_scales, v_scales, strict=True)
-        )
-        return cls(layers, jax.tree.map(lambda x: placed(x, mesh), PageTable.create(**sizes)))
+        if num_window_pages is not None:
+            num_window_pages = positive_int("num_window_pages", num_window_pages)
+        sizes = capacity.table_sizes(layout, first, num_window_pages)
+        fix = "Lower num_pages or use a narrower dtype."
+        capacity.check_memory(layout, sizes, dtype, mesh, fix)
+        empty = jax.tree.map(lambda x: placed(x, mesh), tuple(map(PageTable.create, sizes)))
+        return cls(pools.create(layout, sizes, dtype, k_scale, v_scale, mesh), empty, layout)
+
+    @property
+    def _table(self) -> PageTable:
+        """The table of the layers that see furthest."""
+        return self._tables[0]
 
     @property
     def lengths(self) -> Int[Array, " rows"]:
+        """The tokens that each row holds. Those that `retain` evicted do not count."""
         return self._table.lengths
 
     @property
     def block_tables(self) -> Int[Array, "rows width"]:
-        """Each row's pages in order, then -1."""
+        """Each row's pages in order, then -1, in the layers that see furthest."""
         return self._table.block_tables
 
     @property
@@ -143,22 +145,42 @@ class KVCache:
         An idle row has 0. `num_tokens` and `max_q_len` are those of `Batch.create`. After a
         failure under `jit` the batch holds only padding, so nothing is written.
         """
-        q_lens = arguments.lengths("q_lens", q_lens, self.max_seqs)
-        sizes = static_sizes(q_lens, num_tokens, max_q_len)
-        table, batch, failure = tables.extend(self._table, q_lens, *sizes)
-        return self._with(table, failure), batch
+        return extended(self, q_lens, num_tokens, max_q_len, frees=True)
+
+    def view(self, layer: int | Int[Array, ""], batch: Batch) -> tuple[Any, Batch]:
+        """The pool and the batch for a layer: `paged_attention(q, *cache.view(layer, batch))`.
+
+        `batch` is from the latest `extend`. `layer` may be traced if the cache is stacked.
+        """
+        check_instance("batch", batch, Batch, "Pass the batch that cache.extend returned.")
+        layout, layer = self._layout, arguments.layer(layer, self._layout)
+        index, block_tables = layout.table_of(layer), batch.block_tables
+        if layout.needs_view and not batch._needs_view:
+            raise ValueError(
+                "batch is not one that extend returned for this kind of cache, whose layers have "
+                "page ids of their own. Pass that batch, and not a view of it."
+            )
+        if layout.stacked:
+            block_tables = pools.stacked_ids(block_tables, layer, layout.depth, self.num_pages)
+        elif index > 0:
+            block_tables = self._tables[index].block_tables
+        kept = layout.windows[index]
+        batch = replace(batch, block_tables=block_tables, _needs_view=False, _kept_window=kept)
+        return pools.of_layer(self.layers, layout, layer), batch
 
     def write(
         self,
-        layer: int,
-        k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
+        layer: int | Int[Array, ""],
+        k: Float[Array, "tokens *heads k_dim"],
+        v: Float[Array, "tokens *heads v_dim"],
         batch: Batch,
     ) -> KVCache:
-        """Stores one layer's keys and values for the batch that `extend` returned."""
-        check_instance("batch", batch, Batch, "Pass the batch that cache.extend returned.")
-        layer = arguments.index("layer", layer, len(self.layers))
-        return with_written(self, layer, write_kv(self.layers[layer], k, v, batch), batch)
+        """Stores one layer's keys and values for the batch that `extend` returned.
+
+        A latent layer's `k` and `v` are its latent and its rotated part, as in `write_kv`.
+        """
+        pages, own = self.view(layer, batch)
+        return with_written(self, layer, write_kv(pages, k, v, own), batch)
 
     def fork(self, parents: Int[ArrayLike, " rows"]) -> KVCache:
         """Row `i` becomes a copy of row `parents[i]`, all at once. `parents[i] == i` keeps it.
@@ -173,15 +195,47 @@ class KVCache:
         """Keeps at most the first `lengths[i]` tokens of row `i`.
 
         A cut inside a shared or published page copies that page, and so may need a free one.
+        Positions go back by the tokens that were cut, or to 0 where `lengths[i]` is 0.
         """
         lengths = arguments.lengths("lengths", lengths, self.max_seqs)
         return rearranged(self, np.arange(self.max_seqs, dtype=np.int32), lengths)
 
+    def retain(self, indices: Int[ArrayLike, "..."], lengths: Int[ArrayLike, " rows"]) -> KVCache:
+        """Evicts all of row `i` but the tokens at its first `lengths[i]` increasing `indices`.
+
+        `indices` is [rows, n], or [layers, rows, kv_heads, n] to choose for each layer and head.
+        The kept tokens close up, and the pages left over are freed. Afterwards `cache.lengths`
+        counts the kept tokens, while `batch.positions` goes on from the old count.
+
+        The cost follows the tokens that move, which are those after a row's first gap. A shared
+        page that would change is copied, and so needs a free one.
+        """
+        if window := self._layout.windows[-1]:
+            raise ValueError(
+                f"retain would bring freed tokens back into a window of {window}. "
+                "Create the cache without free_windows."
+            )
+        lengths = arguments.lengths("lengths", lengths, self.max_seqs)
+        indices = selections.indices(indices, lengths, self._layout, self._table)
+        if indices.ndim == 4 and len(self._layout.owners) < len(indices):
+            indices = indices[np.array(self._layout.owners)]
+        return self._compacted([compaction.retain(self._table, indices, lengths)])
+
+    def accept(self, batch: Batch, accepted: Bool[ArrayLike, " tokens"]) -> KVCache:
+        """Keeps one path of each row's new tokens, and leaves the row as if it had been fed alone.
+
+        This ends a step of speculative decoding, once every layer has written `batch`. `accepted`
+        marks a path that starts at the cached prefix, or nothing. A batch that is no tree is a
+        chain, whose paths are its first tokens.
+        """
+        check_instance("batch", batch, Batch, "Pass the batch that the model was run on.")
+        accepted = selections.path(accepted, batch, self._table)
+        return self._compacted(hybrid.accept(self._tables, batch, accepted))
+
     def release(self, mask: Bool[ArrayLike, " rows"]) -> KVCache:
         """Empties the rows where `mask` is true. Releasing an empty row is harmless."""
-        return replace(
-            self, _table=tables.release(self._table, arguments.mask(mask, self.max_seqs))
-        )
+        mask = arguments.mask(mask, self.max_seqs)
+        return replace(self, _tables=tuple(tables.release(each, mask) for each in self._tables))
 
     def publish(
         self,
@@ -193,11 +247,12 @@ class KVCache:
         """Offers for reuse the full pages among the first `lengths[i]` tokens of row `i`.
 
         `tokens[i]` are the row's tokens from its start, right-padded. Pages that the last layer
-        has not yet written are left out. Published pages outlive their rows until the pool needs
-        them, and only an `attach` with the same `salt` finds them.
+        has not yet written are left out, as are all from a row's first evicted token, key range or
+        unaccepted tree on. Published pages outlive their rows until the pool needs them, and only
+        an `attach` with the same `salt` finds them.
         """
         query = arguments.prefixes(tokens, lengths, salt, self.max_seqs)
-        return replace(self, _table=prefix.publish(self._table, *query))
+        return replace(self, _tables=prefix.publish(self._tables, *query))
 
     def attach(
         self,
@@ -212,19 +267,19 @@ class KVCache:
         which is always below `lengths[i]`; extend the row by the rest.
         """
         query = arguments.prefixes(tokens, lengths, salt, self.max_seqs)
-        return self._with(*prefix.attach(self._table, *query))
+        return self._with(*prefix.attach(self._tables, *query))
 
     def clear_prefixes(self) -> KVCache:
         """Forgets every published prefix, for when the weights change.
 
         Rows keep their tokens, but what they hold can no longer be published.
         """
-        return replace(self, _table=prefix.clear(self._table))
+        return replace(self, _tables=tuple(map(prefix.clear, self._tables)))
 
     def swap_out(self, row: int | Int[Array, ""]) -> tuple[KVCache, SwappedRow]:
         """Moves a row to pinned host memory. Returns the cache without it, and the row."""
         row = arguments.row(row, self.max_seqs)
-        saved = save_row(self.layers, self._table, row)
+        saved = save_row(self.layers, self._tables, self._layout, row)
         return self.release(jnp.arange(self.max_seqs, dtype=jnp.int32) == row), saved
 
     def swap_in(
@@ -237,25 +292,30 @@ class KVCache:
         """
         check_instance("saved", saved, SwappedRow, "Pass what cache.swap_out returned.")
         row = arguments.row(row, self.max_seqs)
-        layers, table = restore_row(self.layers, self._table, saved, row, donate=donate)
-        return replace(self, layers=layers, _table=table)
+        restored = restore_row(self.layers, self._tables, self._layout, saved, row, donate=donate)
+        return KVCache(*restored, self._layout)
 
     def gather(
         self, layer: int, row: int
-    ) -> tuple[Float[Array, "length kv_heads head_dim"], Float[Array, "length kv_heads head_dim"]]:
-        """A row's keys and values as dense arrays, for inspection. fp8 comes back as float32."""
+    ) -> tuple[Float[Array, "length *heads k_dim"], Float[Array, "length *heads v_dim"]]:
+        """A row's keys and values as dense arrays, for inspection. fp8 comes back as float32.
+
+        A latent layer gives its latents and its rotated parts, which have no axis of heads.
+        """
         self._require_concrete("gather")
-        pages = self.layers[arguments.index("layer", layer, len(self.layers))]
+        layout = self._layout
+        layer = arguments.index("layer", layer, len(layout.layers))
         row = arguments.index("row", row, self.max_seqs)
-        length = np.asarray(self.lengths)[row]
-        ids = np.asarray(self.block_tables)[row, : tables.pages_for(int(length), self.page_size)]
-        # Only whole pages are taken on the device, since every new shape there is a compilation.
-        held = read_pages(pages, ids).transpose(1, 0, 3, 2, 4)
-        k, v = held.reshape(2, -1, pages.num_kv_heads, pages.head_dim)[:, :length]
-        if pages.k_scale is not None:
-            k = k.astype(np.float32) * np.asarray(pages.k_scale)[:, None]
-            v = v.astype(np.float32) * np.asarray(pages.v_scale)[:, None]
-        return jax.device_put(k), jax.device_put(v)
+        length, table = int(np.asarray(self.lengths)[row]), self._tables[layout.table_of(layer)]
+        ids = np.asarray(table.block_tables)[row, : pages_for(length, self.page_size)]
+        if (ids < 0).any():
+            raise ValueError(
+                f"In layer {layer}, the first {(ids < 0).sum() * self.page_size} tokens of row "
+                f"{row} have been freed. To gather them, create the cache without free_windows."
+            )
+        pages = pools.of_layer(self.layers, layout, layer)
+        ids = ids + layer * self.num_pages if layout.stacked else ids
+        return read_tokens(pages, ids, length)
 
     def check(self) -> None:
         """Raises the first error that an operation met under `jit`, if there was one."""
@@ -266,18 +326,28 @@ class KVCache:
         leaves = jax.tree.leaves(self)
         if not leaves or not all(hasattr(leaf, "shape") for leaf in leaves):
             return f"KVCache({len(self.layers)} layers of placeholders)"
-        size = sum(pages.data.size * pages.dtype.itemsize for pages in self.layers)
-        text = f"{self.num_pages} pages of {self.page_size} tokens"
-        if is_concrete(self._table) and self.lengths.ndim == 1:
-            if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
-                return "KVCache(donated)"
-            rows = np.count_nonzero(jax.device_get(self.lengths))
-            text += f": {usage(self)}; {rows} of {self.max_seqs} rows"
-        return f"KVCache({text}; {capacity.format_bytes(size)} of {self.layers[0].dtype})"
+        if any(_is_donated(leaf) for leaf in leaves):
+            return "KVCache(donated)"
+        size = sum(pages.data.size * pages.dtype.itemsize for pages in self.layers if pages)
+        shows_use, parts = is_concrete(self._tables) and self.lengths.ndim == 1, []
+        for table in self._tables:
+            window = f" for a window of {table.window}" if table.window else ""
+            use = f": {capacity.Usage.of(table)}" if shows_use else ""
+            parts.append(f"{table.num_pages} pages of {self.page_size} tokens{window}{use}")
+        if shows_use:
+            parts.append(
+                f"{np.count_nonzero(jax.device_get(self.lengths))} of {self.max_seqs} rows"
+            )
+        parts.append(f"{capacity.format_bytes(size)} of {self.layers[0].dtype}")
+        return f"KVCache({'; '.join(parts)}{', stacked' * self._layout.stacked})"
 
-    def _with(self, table: PageTable, failure: Failure) -> KVCache:
+    def _with(self, new: hybrid.Tables, failure: Failure) -> KVCache:
         raise_failure(failure)
-        return replace(self, _table=table)
+        return replace(self, _tables=new)
+
+    def _compacted(self, plans: Sequence[compaction.Compaction]) -> KVCache:
+        cache = self._with(tuple(plan.table for plan in plans), plans[0].failure)
+        return replace(cache, layers=pools.compact(cache.layers, cache._layout, plans))
 
     def _require_concrete(self, method: str) -> None:
         if not is_concrete(self._table):
@@ -287,32 +357,69 @@ class KVCache:
             )
 
 
-def with_written(cache: KVCache, layer: int, pages: KVPages, batch: Batch) -> KVCache:
+def _is_donated(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_array and leaf.is_deleted()
+
+
+def extended(
+    cache: KVCache, q_lens: Any, num_tokens: int | None, max_q_len: int | None, *, frees: bool
+) -> tuple[KVCache, Batch]:
+    """`cache.extend`, which keeps the pages behind a window unless it `frees`."""
+    q_lens = arguments.lengths("q_lens", q_lens, cache.max_seqs)
+    sizes = static_sizes(q_lens, num_tokens, max_q_len)
+    new, batch, failure = hybrid.extend(cache._tables, q_lens, *sizes, frees=frees)
+    return cache._with(new, failure), _marked(batch, cache._layout)
+
+
+def _marked(batch: Batch, layout: Layout) -> Batch:
+    """The batch with what attention needs to refuse a pool or a window that it is wrong for."""
+    return replace(batch, _needs_view=layout.needs_view, _kept_window=layout.windows[0])
+
+
+def with_written(cache: KVCache, layer: Any, pages: Any, batch: Batch) -> KVCache:
     """The cache with a layer's new pool, into which `batch` has been written."""
-    layers, table = list(cache.layers), cache._table
-    layers[layer] = pages
-    if layer == len(layers) - 1 and batch.kv_lens.shape == table.lengths.shape:
-        table = replace(table, written=tables.written_after(table, batch.kv_lens, batch.q_lens))
-    return replace(cache, layers=tuple(layers), _table=table)
+    layout, layers = cache._layout, list(cache.layers)
+    layer = arguments.layer(layer, layout)
+    place = layout.pool_of(layer)
+    if not layout.stacked and place != layer:
+        raise ValueError(
+            f"layer is {layer}, which borrows the keys and values of layer {place} and has none to "
+            "write. Attend with cache.view(layer, batch)."
+        )
+    layers[place] = with_data(layers[place], pages.data)
+    cache, is_last = replace(cache, layers=tuple(layers)), layer == layout.owners[-1]
+    if is_last is False or batch.kv_lens.shape != cache.lengths.shape:
+        return cache
+    is_causal = all(part is None for part in batch._mask)
+    counts = tables.counts_after(cache._table, batch.kv_lens, batch.q_lens, is_causal)
+    if is_last is not True:
+        counts = jax.tree.map(lambda *x: jnp.where(is_last, *x), counts, cache._table.counts)
+    # The first table keeps the counts for all.
+    return replace(cache, _tables=(replace(cache._table, counts=counts), *cache._tables[1:]))
 
 
-def cache_of_batch(layers: tuple[KVPages, ...], batch: Batch, max_seq_len: int) -> KVCache:
-    """A cache of just the rows of `batch`, with the pages that another table gave them."""
-    sizes = {"num_pages": layers[0].num_pages, "page_size": layers[0].page_size}
-    empty = PageTable.create(max_seqs=len(batch.kv_lens), max_seq_len=max_seq_len, **sizes)
-    table = replace(
-        empty, block_tables=batch.block_tables, lengths=batch.kv_lens, num_free=0 * empty.num_free
-    )
-    return KVCache(layers, table)
+def cache_of_batch(
+    layers: pools.Layers,
+    layout: Layout,
+    sizes: Sequence[TableSizes],
+    block_tables: Sequence[Array],
+    batch: Batch,
+) -> tuple[KVCache, Batch]:
+    """What `extend` would return for just the rows of `batch`, whose pages another table gave."""
+
+    def table(sizes: TableSizes, rows: Array) -> PageTable:
+        empty = PageTable.create(replace(sizes, max_seqs=len(rows)))
+        return replace(empty, block_tables=rows, lengths=batch.kv_lens, num_free=0 * empty.num_free)
+
+    return KVCache(layers, tuple(map(table, sizes, block_tables)), layout), _marked(batch, layout)
 
 
 def rearranged(cache: KVCache, parents: Any, limits: Any) -> KVCache:
     """A fork and a truncation at once: row `i` is the first `limits[i]` tokens of `parents[i]`."""
-    table, copies, failure = tables.rearrange(cache._table, parents, limits)
-    cache = cache._with(table, failure)
-    if is_concrete(copies) and np.asarray(copies.dst).max() < 0:
-        return cache
-    return replace(cache, layers=copy_blocks(cache.layers, *copies))
+    new, copies, failure = hybrid.rearrange(cache._tables, parents, limits)
+    cache = cache._with(new, failure)
+    return replace(cache, layers=pools.copy(cache.layers, cache._layout, copies))
 
 
 def failed(cache: KVCache) -> Bool[Array, ""]:
@@ -322,10 +429,23 @@ def failed(cache: KVCache) -> Bool[Array, ""]:
 
 def noting(cache: KVCache, failure: Failure) -> KVCache:
     """The cache with an error for `check` to raise, unless it carries one already."""
-    return replace(cache, _table=cache._table.noting(failure))
+    return replace(cache, _tables=(cache._table.noting(failure), *cache._tables[1:]))
 
 
-def usage(cache: KVCache) -> capacity.Usage:
-    """The state of every page, for display."""
+def num_evicted(cache: KVCache) -> Int[Array, " rows"]:
+    """By how much each row's positions are ahead of its length."""
+    return cache._table.counts.evicted
+
+
+def with_position_limit(cache: KVCache, limit: int) -> KVCache:
+    """Refuses a row whose positions have passed `limit`, as they can once tokens are evicted."""
+    longest = (cache.lengths + num_evicted(cache)).max()
+    failure = failure_if(longest > limit, Reason.POSITIONS, longest, limit)
+    raise_failure(failure)
+    return noting(cache, failure)
+
+
+def usage(cache: KVCache, table: int = 0) -> capacity.Usage:
+    """The state of every page of a table, for display."""
     cache._require_concrete("usage")
-    return capacity.Usage.of(cache._table)
+    return capacity.Usage.of(cache._tables[table])

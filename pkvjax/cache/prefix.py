@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Bool, Int, UInt32
 
 from pkvjax._sharding import varying_alike
 from pkvjax.cache.failure import Failure, Reason, failure_if
 from pkvjax.cache.hashing import page_keys
+from pkvjax.cache.hybrid import Tables
+from pkvjax.cache.sizes import first_column
 from pkvjax.cache.table import PageTable, at_pages, relist
 
 
@@ -44,10 +46,16 @@ def _find(
 
 
 @jax.jit
-def publish(table: PageTable, tokens: Array, lengths: Array, salt: Array) -> PageTable:
-    keys = _keys(table, tokens, salt)
+def publish(tables: Tables, tokens: Array, lengths: Array, salt: Array) -> Tables:
+    keys = _keys(tables[0], tokens, salt)
+    lengths = jnp.minimum(lengths, tables[0].counts.publishable)
+    full = jnp.minimum(lengths, tokens.shape[1]) // tables[0].page_size
+    return tuple(_with_keys(table, keys, full) for table in tables)
+
+
+def _with_keys(table: PageTable, keys: Array, full: Int[Array, " rows"]) -> PageTable:
+    """Publishes those of each row's first `full` pages that it still lists."""
     width = keys.shape[1]
-    full = jnp.minimum(jnp.minimum(lengths, table.written), tokens.shape[1]) // table.page_size
     pages = jnp.where(table.columns < full[:, None], table.block_tables, -1)[:, :width].ravel()
     # Rows that share a page may disagree on its key, by salt say. One of them wins it whole.
     source = at_pages(jnp.full(table.num_pages, -1), pages, jnp.arange(pages.size), "max")
@@ -60,26 +68,44 @@ def publish(table: PageTable, tokens: Array, lengths: Array, salt: Array) -> Pag
 
 
 @jax.jit
-def attach(
-    table: PageTable, tokens: Array, lengths: Array, salt: Array
-) -> tuple[PageTable, Failure]:
-    occupied = (lengths > 0) & (table.lengths > 0)
+def attach(tables: Tables, tokens: Array, lengths: Array, salt: Array) -> tuple[Tables, Failure]:
+    first = tables[0]
+    occupied = (lengths > 0) & (first.lengths > 0)
     row = jnp.argmax(occupied)
-    failure = failure_if(occupied.any(), Reason.ROW_IN_USE, row, table.lengths[row])
+    failure = failure_if(occupied.any(), Reason.ROW_IN_USE, row, first.lengths[row])
 
-    found = _find(table, _keys(table, tokens, salt))
-    found = jnp.pad(found, ((0, 0), (0, table.columns.size - found.shape[1])), constant_values=-1)
-    unbroken = jnp.where(found < 0, table.columns, table.columns.size).min(axis=1)
+    keys = _keys(first, tokens, salt)
+    padding = (0, 0), (0, first.columns.size - keys.shape[1])
+    found = [jnp.pad(_find(table, keys), padding, constant_values=-1) for table in tables]
     # The last token is always left to compute, since the next token comes from its logits.
     usable = (
-        jnp.minimum(lengths, min(tokens.shape[1], table.max_seq_len + 1)) - 1
-    ) // table.page_size
-    hits = jnp.where(occupied.any() | (lengths <= 0), 0, jnp.clip(usable, 0, unbroken))
+        jnp.minimum(lengths, min(tokens.shape[1], first.max_seq_len + 1)) - 1
+    ) // first.page_size
+    begins = ~occupied.any() & (lengths > 0)
+    can_end = begins[:, None] & (first.columns < usable[:, None])
+    for table, pages in zip(tables, found, strict=True):
+        can_end &= _has_all_it_needs(table, pages)
+    hits = jnp.where(can_end, first.columns + 1, 0).max(axis=1)
 
-    block_tables = jnp.where(table.columns < hits[:, None], found, table.block_tables)
-    gained = hits * table.page_size
-    table = relist(table, block_tables, table.lengths + gained, table.written + gained)
-    return table.noting(failure), failure
+    gained = hits * first.page_size
+    counts = first.counts.emptied(begins).after_write(0 * gained, gained, is_causal=True)
+
+    def attached(table: PageTable, pages: Array) -> PageTable:
+        start = first_column(gained, table.page_size, table.window)
+        is_hit = (start[:, None] <= table.columns) & (table.columns < hits[:, None])
+        block_tables = jnp.where(is_hit, pages, table.block_tables)
+        return relist(table, block_tables, table.lengths + gained, counts).noting(failure)
+
+    return tuple(map(attached, tables, found)), failure
+
+
+def _has_all_it_needs(
+    table: PageTable, found: Int[Array, "rows width"]
+) -> Bool[Array, "rows width"]:
+    """Whether a prefix that ends with each column was found, as far back as the table keeps."""
+    last_missing = jax.lax.cummax(jnp.where(found < 0, table.columns, -1), axis=1)
+    lengths = (table.columns + 1) * table.page_size
+    return last_missing < first_column(lengths, table.page_size, table.window)
 
 
 @jax.jit
@@ -88,6 +114,6 @@ def clear(table: PageTable) -> PageTable:
     return replace(
         table,
         published=jnp.zeros_like(table.published),
-        written=jnp.zeros_like(table.written),
+        counts=table.counts.cut(0),
         epoch=table.epoch + 1,
     )

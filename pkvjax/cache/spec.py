@@ -1,55 +1,122 @@
 """The geometry of a model's attention, which is all that a cache needs to know of it."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pkvjax._checks import positive_int
+from pkvjax._checks import int_at_least, positive_int
 from pkvjax.hub.config import read_config
 from pkvjax.hub.geometry import read_geometry
 
+Value = TypeVar("Value")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSpec:
+    """What one layer attends to.
+
+    A latent layer has one KV head. Its key is a vector of `head_dim`, whose first `latent_dim`
+    entries are also its value. A layer that `borrows_from` an earlier one has no pool of its own.
+    """
+
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None
+    latent_dim: int | None = None
+    borrows_from: int | None = None
+
+    @property
+    def token_size(self) -> int:
+        """How many numbers the layer stores for a token."""
+        if self.borrows_from is not None:
+            return 0
+        return self.head_dim if self.latent_dim else 2 * self.num_kv_heads * self.head_dim
+
+
+class _ByLayer(Generic[Value]):
+    """A field that is given once or for each layer, and can be read if all layers agree."""
+
+    def __init__(self, *default: Value) -> None:
+        self._default = default
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, spec: "CacheSpec", given: Value | Sequence[Value]) -> None:
+        vars(spec)[self._name] = given
+
+    def __get__(self, spec: "CacheSpec | None", _: type) -> Value:
+        if spec is None:  # dataclasses asks for the default
+            if not self._default:
+                raise AttributeError(self._name)
+            return self._default[0]
+        values = list(dict.fromkeys(getattr(layer, self._name) for layer in spec.layers))
+        if len(values) > 1:
+            raise ValueError(
+                f"The layers differ in {self._name}, which is {' or '.join(map(str, values))}. "
+                f"Read spec.layers[i].{self._name}."
+            )
+        return values[0]
+
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class CacheSpec:
-    """The layers and heads of a decoder.
+    """The layers and heads of a decoder. `spec.layers[i]` describes layer `i`.
 
+    `num_kv_heads`, `head_dim` and `latent_dim` are one number, or a list with one for each layer.
     `windows` has each layer's sliding window, or None where a layer sees the whole context.
-    Left out, no layer has a window.
+    `borrows` has the earlier layer whose keys and values each layer reads, or None for its own.
+    With `latent_dim` a layer's pool is a `LatentPages`, and `head_dim` is its whole vector.
+
+    `stacked=True` is for a model that scans over its layers, which then share one pool.
     """
 
     num_layers: int
     num_q_heads: int
-    num_kv_heads: int
-    head_dim: int
-    windows: tuple[int | None, ...] = dataclasses.field(default=(), kw_only=True)
+    num_kv_heads: _ByLayer[int] = _ByLayer()
+    head_dim: _ByLayer[int] = _ByLayer()
+    _: dataclasses.KW_ONLY
+    windows: tuple[int | None, ...] = ()
+    borrows: tuple[int | None, ...] = ()
+    latent_dim: _ByLayer[int | None] = _ByLayer(None)
+    stacked: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("num_layers", "num_q_heads", "num_kv_heads", "head_dim"):
-            object.__setattr__(self, name, positive_int(name, getattr(self, name)))
-        if self.num_q_heads % self.num_kv_heads:
-            raise ValueError(
-                f"num_q_heads ({self.num_q_heads}) must be a multiple of "
-                f"num_kv_heads ({self.num_kv_heads})"
-            )
-        windows = tuple(w if w is None else positive_int("window", w) for w in self.windows)
-        if len(windows) not in (0, self.num_layers):
-            raise ValueError(
-                f"windows has {len(windows)} entries; give one for each of {self.num_layers} layers"
-            )
-        object.__setattr__(self, "windows", windows or (None,) * self.num_layers)
+        fields = vars(self)
+        for name in ("num_layers", "num_q_heads"):
+            fields[name] = positive_int(name, fields[name])
+        for name in ("windows", "borrows"):
+            fields[name] = tuple(fields[name]) or None
+        names = "num_kv_heads", "head_dim", "windows", "latent_dim", "borrows"
+        columns = (self._for_each_layer(name, fields.pop(name)) for name in names)
+        fields["_layers"] = layers = tuple(map(_checked_layer, *columns))
+        fields["windows"] = tuple(layer.window for layer in layers)
+        borrows = tuple(layer.borrows_from for layer in layers)
+        fields["borrows"] = () if set(borrows) == {None} else borrows
+        fields["stacked"] = bool(self.stacked)
+        for index in range(self.num_layers):
+            self._check_among_layers(index)
 
     @classmethod
-    def from_config(cls, config: Any, *, revision: str | None = None) -> "CacheSpec":
+    def from_config(
+        cls, config: Any, *, revision: str | None = None, stacked: bool = False
+    ) -> "CacheSpec":
         """Read a transformers config, a dict, a folder or a hub name, of any decoder.
 
-        A geometry that a `KVCache` cannot hold, such as latent attention, is a ValueError that
+        A geometry that a `KVCache` cannot hold, such as recurrent layers, is a ValueError that
         names it. No remote code is run. `revision` is a hub name's branch, tag or commit.
         """
-        return cls(**read_geometry(read_config(config, revision)))
+        return cls(**read_geometry(read_config(config, revision)), stacked=stacked)
+
+    @property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """Each layer's `num_kv_heads`, `head_dim`, `window`, `latent_dim` and `borrows_from`."""
+        return vars(self)["_layers"]
 
     @property
     def sliding_window(self) -> int | None:
@@ -63,12 +130,75 @@ class CacheSpec:
 
     def bytes_per_token(self, dtype: DTypeLike = jnp.bfloat16) -> int:
         """What one token's keys and values take in a cache of `dtype`, over all layers."""
-        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * jnp.dtype(dtype).itemsize
+        return sum(layer.token_size for layer in self.layers) * jnp.dtype(dtype).itemsize
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CacheSpec) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.layers, self.num_q_heads, self.stacked))
 
     def __repr__(self) -> str:
-        sliding = f", sliding_window={self.sliding_window} on {len(self.sliding_layers)} layers"
-        return (
-            f"CacheSpec(num_layers={self.num_layers}, num_q_heads={self.num_q_heads}, "
-            f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}"
-            f"{sliding if self.sliding_layers else ''})"
+        parts = [f"num_layers={self.num_layers}", f"num_q_heads={self.num_q_heads}"]
+        for name in ("num_kv_heads", "head_dim", "latent_dim"):
+            if any(values := dict.fromkeys(getattr(layer, name) for layer in self.layers)):
+                parts.append(f"{name}={' or '.join(map(str, values))}")
+        if self.sliding_layers:
+            count = len(self.sliding_layers)
+            parts.append(f"sliding_window={self.sliding_window} on {count} layers")
+        if count := len(self.borrows) - self.borrows.count(None):
+            parts.append(f"borrowed keys on {count} layers")
+        return f"CacheSpec({', '.join(parts)}{', stacked=True' * self.stacked})"
+
+    def _for_each_layer(self, name: str, given: Any) -> Sequence[Any]:
+        if not isinstance(given, list | tuple):
+            return [given] * self.num_layers
+        if len(given) != self.num_layers:
+            raise ValueError(
+                f"{name} has {len(given)} entries; give one for each of {self.num_layers} layers"
+            )
+        return given
+
+    def _check_among_layers(self, index: int) -> None:
+        layer, source = self.layers[index], self.layers[index].borrows_from
+        if self.num_q_heads % layer.num_kv_heads:
+            raise ValueError(
+                f"num_q_heads ({self.num_q_heads}) must be a multiple of "
+                f"num_kv_heads ({layer.num_kv_heads})"
+            )
+        if source is not None and (source >= index or self.borrows[source] is not None):
+            raise ValueError(
+                f"borrows[{index}] is {source}. Name an earlier layer that has keys of its own."
+            )
+        if source is not None and _sizes(layer) != _sizes(self.layers[source]):
+            raise ValueError(
+                f"borrows[{index}] is {source}, but the two layers are {layer} and "
+                f"{self.layers[source]}. Give them the same heads and sizes."
+            )
+        if self.stacked and (source is not None or _sizes(layer) != _sizes(self.layers[0])):
+            raise ValueError(
+                f"stacked=True needs layers of one size that each have their own keys, but layer "
+                f"{index} is {layer} and layer 0 is {self.layers[0]}. Leave stacked out."
+            )
+
+
+def _sizes(layer: LayerSpec) -> tuple[int | None, ...]:
+    return layer.num_kv_heads, layer.head_dim, layer.latent_dim
+
+
+def _checked_layer(
+    num_kv_heads: Any, head_dim: Any, window: Any, latent_dim: Any, source: Any
+) -> LayerSpec:
+    layer = LayerSpec(
+        positive_int("num_kv_heads", num_kv_heads),
+        positive_int("head_dim", head_dim),
+        None if window is None else positive_int("window", window),
+        None if latent_dim is None else positive_int("latent_dim", latent_dim),
+        None if source is None else int_at_least("An entry of borrows", source, 0),
+    )
+    if layer.latent_dim and (layer.num_kv_heads != 1 or layer.latent_dim > layer.head_dim):
+        raise ValueError(
+            f"With latent_dim={latent_dim}, num_kv_heads must be 1 and head_dim must be latent_dim "
+            f"+ rope_dim, got {num_kv_heads} and {head_dim}."
         )
+    return layer

@@ -3,23 +3,35 @@
 import dataclasses
 import functools
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from pkvjax._checks import is_concrete
 from pkvjax._sharding import Split, per_shard
 from pkvjax.cache.failure import Failure, Reason, failure_if, raise_failure
-from pkvjax.cache.table import PageTable, grow, pages_for
+from pkvjax.cache.hybrid import Tables, all_or_none
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.pools import Layers, stacked_ids
+from pkvjax.cache.sizes import first_column
+from pkvjax.cache.table import Counts, PageTable, grow
 from pkvjax.pages import host
-from pkvjax.pages.copy import put_pages, split_of, take_pages, with_datas
-from pkvjax.pages.pool import KVPages, deep_copy
+from pkvjax.pages.copy import put_pages, split_of, take_pages
+from pkvjax.pages.pool import Pool, deep_copy, unscaled, with_data
 from pkvjax.pages.swap import check_alike
 
-Layers = tuple[KVPages, ...]
+
+class _Part(NamedTuple):
+    """Pools of one shape and one table, whose pages cross the link in one transfer."""
+
+    table: int
+    places: tuple[int, ...]
+
+    def pools(self, layers: Layers) -> list[Pool]:
+        return [unscaled(layers[place]) for place in self.places]
 
 
 @jax.tree_util.register_dataclass
@@ -28,11 +40,11 @@ class SwappedRow:
     """A row of a `KVCache` in pinned host memory, made by `swap_out`. An immutable pytree."""
 
     length: Int[Array, ""]
-    # The pages of all layers end to end, so that they cross the link in one transfer.
-    _data: Float[Array, "layers*pages 2 kv_heads page_size head_dim"]
-    _scales: tuple[tuple[Array | None, Array | None], ...]
-    _written: Int[Array, ""]
+    _datas: tuple[Array, ...]  # for each part, the pages of its layers end to end
+    _pools: Layers  # without their data
+    _counts: Counts
     _epoch: Int[Array, ""]
+    _layout: Layout = dataclasses.field(metadata={"static": True})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return deep_copy(self, memo)
@@ -41,14 +53,26 @@ class SwappedRow:
         return f"SwappedRow(length={self.length})"
 
 
-def save_row(layers: Layers, table: PageTable, row: int | Array) -> SwappedRow:
-    """Copies a row to the host. Under `jit` its length is unknown, so a whole table row goes."""
-    count = table.block_tables.shape[1]
-    if is_concrete(table.lengths, row):
-        length = int(np.asarray(table.lengths)[row])
-        count = min(count, _rounded(pages_for(length, table.page_size)))
-    saved = _gather(layers, table, row, count, split_of([pool.data for pool in layers]))
-    return replace(saved, _data=host.moved(saved._data, "pinned_host", like=saved._data))
+def _parts(layout: Layout) -> list[_Part]:
+    """A layer's description includes the window that chooses its table."""
+    kinds: dict[Any, list[int]] = {}
+    for table in range(len(layout.windows)):
+        for place in layout.pools_of(table):
+            kinds.setdefault(layout.layers[place], []).append(place)
+    return [_Part(layout.table_of(places[0]), tuple(places)) for places in kinds.values()]
+
+
+def save_row(layers: Layers, tables: Tables, layout: Layout, row: int | Array) -> SwappedRow:
+    """Copies a row to the host. Under `jit` its length is unknown, so a full row's pages go."""
+    is_known = is_concrete(tables[0].lengths, row)
+    length = int(np.asarray(tables[0].lengths)[row]) if is_known else tables[0].max_seq_len
+    counts = tuple(
+        min(_rounded(sizes.pages_to_hold(length)), sizes.pages_to_hold(sizes.max_seq_len))
+        for sizes in (table.sizes for table in tables)
+    )
+    splits = tuple(split_of(part.pools(layers)) for part in _parts(layout))
+    saved = _gather(layers, tables, row, layout, counts, splits)
+    return replace(saved, _datas=tuple(host.moved(x, "pinned_host", like=x) for x in saved._datas))
 
 
 def _rounded(count: int) -> int:
@@ -57,67 +81,133 @@ def _rounded(count: int) -> int:
     return max(-(-count // step), 1) * step
 
 
-@functools.partial(jax.jit, static_argnames=("count", "split"))
+def _pages_of(table: PageTable, row: Array, count: int, depth: int) -> Int[Array, " pages"]:
+    """The first `count` pages that a row must keep, for each layer of a pool in turn."""
+    first = first_column(table.lengths[row], table.page_size, table.window)
+    columns = first + jnp.arange(count, dtype=jnp.int32)
+    ids = table.block_tables.at[row, columns].get(mode="fill", fill_value=-1)
+    layers = jnp.arange(depth, dtype=jnp.int32)[:, None]
+    return stacked_ids(ids[None], layers, depth, table.num_pages).ravel()
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "counts", "splits"))
 def _gather(
-    layers: Layers, table: PageTable, row: Array, count: int, split: Split | None
+    layers: Layers,
+    tables: Tables,
+    row: Array,
+    layout: Layout,
+    counts: tuple[int, ...],
+    splits: tuple[Split | None, ...],
 ) -> SwappedRow:
-    chosen = jnp.arange(table.lengths.size, dtype=jnp.int32) == row
-    length, written = (jnp.where(chosen, n, 0).max() for n in (table.lengths, table.written))
-    ids = table.block_tables[row, :count]
-    data = _end_to_end([pool.data for pool in layers], ids, split=split)
+    first = tables[0]
+    chosen = jnp.arange(first.lengths.size, dtype=jnp.int32) == row
+    length, *rest = (jnp.where(chosen, n, 0).max() for n in (first.lengths, *first.counts))
+    ids = [_pages_of(x, row, count, layout.depth) for x, count in zip(tables, counts, strict=True)]
+    datas = tuple(
+        _end_to_end(ids[part.table], *part.pools(layers), split=split)
+        for part, split in zip(_parts(layout), splits, strict=True)
+    )
     # Copies outlive a donation of the cache.
-    scales = jax.tree.map(jnp.copy, tuple((pool.k_scale, pool.v_scale) for pool in layers))
-    return SwappedRow(length, data, scales, written, jnp.copy(table.epoch))
+    no_data: Any = None
+    pools = jax.tree.map(jnp.copy, tuple(pool and with_data(pool, no_data) for pool in layers))
+    return SwappedRow(length, datas, pools, Counts(*rest), jnp.copy(first.epoch), layout)
 
 
-@per_shard(whole=[1], head_axis=2)
-def _end_to_end(datas: list[Array], ids: Array) -> Array:
-    taken = [take_pages(data, ids) for data in datas]
+@per_shard(whole=[0], data_for=1)
+def _end_to_end(ids: Array, *pools: Pool) -> Array:
+    taken = [take_pages(pool.data, ids) for pool in pools]
     # Concatenated as integers, whose bits no back end touches.
     bits = jnp.concatenate([data.view(f"uint{8 * data.dtype.itemsize}") for data in taken])
-    return bits.view(datas[0].dtype)
+    return bits.view(pools[0].dtype)
 
 
 def restore_row(
-    layers: Layers, table: PageTable, saved: SwappedRow, row: int | Array, *, donate: bool
-) -> tuple[Layers, PageTable]:
+    layers: Layers,
+    tables: Tables,
+    layout: Layout,
+    saved: SwappedRow,
+    row: int | Array,
+    *,
+    donate: bool,
+) -> tuple[Layers, Tables]:
     """Gives an empty row fresh pages and fills them from `saved`."""
-    # The transfer starts first, and the checks overlap it.
-    data = host.moved(saved._data, "device", like=layers[0].data)
-    check_alike([KVPages.tree_unflatten(None, (data, *pair)) for pair in saved._scales], layers)
-    count = min(len(data) // len(layers), table.block_tables.shape[1])
-    table, dst, failure = _reserve(table, saved.length, saved._written, saved._epoch, row, count)
+    _check_fits(saved, layers, layout)
+    parts = _parts(layout)
+    # The transfers start first, and the allocation overlaps them.
+    datas = [
+        host.moved(data, "device", like=layers[part.places[0]].data)
+        for part, data in zip(parts, saved._datas, strict=True)
+    ]
+    counts = {
+        table: len(data) // (len(places) * layout.depth)
+        for (table, places), data in zip(parts, datas, strict=True)
+    }
+    numbers = saved.length, saved._counts, saved._epoch
+    tables, dst, failure = _reserve(tables, *numbers, row, tuple(counts.values()), layout.depth)
     raise_failure(failure)
-    datas = [pool.data for pool in layers]
-    datas = (_scatter_in_place if donate else _scatter)(datas, data, dst, split=split_of(datas))
-    return with_datas(layers, datas), table
+    new = list(layers)
+    scatter = _scatter_in_place if donate else _scatter
+    for part, data in zip(parts, datas, strict=True):
+        old = part.pools(layers)
+        filled = scatter(old, with_data(old[0], data), dst[part.table], split=split_of(old))
+        for place, each in zip(part.places, filled, strict=True):
+            new[place] = with_data(layers[place], each)
+    return tuple(new), tables
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _reserve(
-    table: PageTable, length: Array, written: Array, epoch: Array, row: Array, count: int
-) -> tuple[PageTable, Array, Failure]:
-    chosen = jnp.arange(table.lengths.size, dtype=jnp.int32) == row
-    held = jnp.where(chosen, table.lengths, 0).max()
-    occupied = failure_if(held > 0, Reason.ROW_IN_USE, row, held)
-    table, failure = grow(table, jnp.where(chosen, length, 0), occupied)
-    chosen &= failure[0] == 0
-    written = jnp.where(chosen & (epoch == table.epoch), written, table.written)
-    dst = jnp.where(chosen.any(), table.block_tables[row, :count], -1)
-    return replace(table, written=written), dst, failure
-
-
-def _deal_out(datas: list[Array], saved: Array, dst: Array) -> list[Array]:
-    pages = len(saved) // len(datas)
-    return [
-        put_pages(
-            data, dst, take_pages(saved, layer * pages + jnp.arange(dst.size, dtype=jnp.int32))
+def _check_fits(saved: SwappedRow, layers: Layers, layout: Layout) -> None:
+    sources = {
+        place: with_data(saved._pools[place], data)
+        for part, data in zip(_parts(saved._layout), saved._datas, strict=True)
+        for place in part.places
+    }
+    if saved._layout.stacked == layout.stacked:
+        check_alike([sources.get(place) for place in range(len(saved._pools))], layers)
+    if saved._layout != layout:
+        raise ValueError(
+            "saved comes from a cache with other layers, or that differs in stacked or "
+            "free_windows. Create both caches from one spec, with the same options."
         )
-        for layer, data in enumerate(datas)
+
+
+@functools.partial(jax.jit, static_argnames=("pages", "depth"))
+def _reserve(
+    tables: Tables,
+    length: Array,
+    counts: Counts,
+    epoch: Array,
+    row: Array,
+    pages: tuple[int, ...],
+    depth: int,
+) -> tuple[Tables, list[Array], Failure]:
+    """Returns, for each table, where its saved pages go."""
+    chosen = jnp.arange(tables[0].lengths.size, dtype=jnp.int32) == row
+    held = jnp.where(chosen, tables[0].lengths, 0).max()
+    occupied = failure_if(held > 0, Reason.ROW_IN_USE, row, held)
+    counts = counts.cut(jnp.where(epoch == tables[0].epoch, length, 0))
+    counts = jax.tree.map(lambda new, own: jnp.where(chosen, new, own), counts, tables[0].counts)
+
+    def filled(table: PageTable) -> tuple[PageTable, Failure]:
+        # The row begins as a hole, which takes no pages.
+        hole = first_column(length, table.page_size, table.window) * table.page_size
+        table = replace(table, lengths=jnp.where(chosen, hole, table.lengths), counts=counts)
+        return grow(table, jnp.where(chosen, length - hole, 0), occupied)
+
+    new, failures = zip(*map(filled, tables), strict=True)
+    tables, failure = all_or_none(new, tables, failures)
+    ids = [_pages_of(x, row, count, depth) for x, count in zip(tables, pages, strict=True)]
+    return tables, [jnp.where(chosen.any() & (failure[0] == 0), x, -1) for x in ids], failure
+
+
+def _deal_out(pools: list[Pool], saved: Pool, dst: Array) -> list[Array]:
+    ids = jnp.arange(dst.size, dtype=jnp.int32)
+    return [
+        put_pages(pool.data, dst, take_pages(saved.data, i * dst.size + ids))
+        for i, pool in enumerate(pools)
     ]
 
 
-_scatter = per_shard(whole=[2], head_axis=2)(jax.jit(_deal_out))
-_scatter_in_place = per_shard(whole=[2], head_axis=2, donate=[0])(
+_scatter = per_shard(whole=[2], data_for=0)(jax.jit(_deal_out))
+_scatter_in_place = per_shard(whole=[2], data_for=0, donate=[0])(
     jax.jit(_deal_out, donate_argnums=0)
 )

@@ -10,7 +10,7 @@ Every operation is all or nothing. One that cannot be done changes no row and re
 import dataclasses
 import functools
 from dataclasses import replace
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,8 @@ from jaxtyping import Array, Bool, Int, UInt32
 from pkvjax._checks import INT32_MAX
 from pkvjax.cache.failure import Failure, Reason, failure_if, first_failure
 from pkvjax.cache.hashing import KEY_WORDS
+from pkvjax.cache.sizes import TableSizes, first_column, pages_for
 from pkvjax.pages.batch import Batch
-
-_Length = TypeVar("_Length", int, Array)
 
 
 class Copies(NamedTuple):
@@ -31,15 +30,49 @@ class Copies(NamedTuple):
     dst: Int[Array, " rows"]
 
 
+class Counts(NamedTuple):
+    """What a row has besides its pages and its length. It goes wherever the row does."""
+
+    # How many of its first tokens the last layer has stored.
+    written: Int[Array, " rows"]
+    # How many of those have the keys that causal attention over all earlier tokens gives.
+    publishable: Int[Array, " rows"]
+    # How many tokens `retain` has dropped, which positions go on counting.
+    evicted: Int[Array, " rows"]
+
+    def cut(self, lengths: Array | int) -> "Counts":
+        """The counts once only the first `lengths` tokens are as they were."""
+        return Counts(
+            jnp.minimum(self.written, lengths), jnp.minimum(self.publishable, lengths), self.evicted
+        )
+
+    def emptied(self, mask: Bool[Array, " rows"]) -> "Counts":
+        return Counts(*(jnp.where(mask, 0, count) for count in self))
+
+    def after_write(self, starts: Array, stops: Array, *, is_causal: bool) -> "Counts":
+        """The counts once the tokens `starts` to `stops` are stored. None count beyond a gap."""
+
+        def reach(count: Array) -> Array:
+            return jnp.where(starts <= count, jnp.maximum(count, stops), count)
+
+        if is_causal:
+            publishable = jnp.where(self.evicted == 0, reach(self.publishable), self.publishable)
+        else:
+            publishable = self.cut(jnp.where(starts < stops, starts, INT32_MAX)).publishable
+        return Counts(reach(self.written), publishable, self.evicted)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class PageTable:
-    """Everything about a cache but its K and V."""
+    """Everything about some layers of a cache but their K and V.
+
+    With a `window`, a row's entries may be -1 up to its `first_column`.
+    """
 
     block_tables: Int[Array, "rows width"]
     lengths: Int[Array, " rows"]
-    # How many tokens of each row the last layer has stored. Only those can be published.
-    written: Int[Array, " rows"]
+    counts: Counts
     # The first num_free entries are a stack. Pages without a key are on top, and below them the
     # published ones in the order of their last use, so that eviction is only popping further.
     free: Int[Array, " pages"]
@@ -51,22 +84,30 @@ class PageTable:
     failure: Failure
     page_size: int = dataclasses.field(metadata={"static": True})
     max_seq_len: int = dataclasses.field(metadata={"static": True})
+    window: int | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def create(cls, *, num_pages: int, max_seqs: int, max_seq_len: int, page_size: int) -> Self:
+    def create(cls, sizes: TableSizes) -> Self:
+        num_pages, max_seqs = sizes.num_pages, sizes.max_seqs
         return cls(
-            block_tables=jnp.full((max_seqs, pages_for(max_seq_len, page_size)), -1, jnp.int32),
+            block_tables=jnp.full((max_seqs, sizes.width), -1, jnp.int32),
             lengths=jnp.zeros(max_seqs, jnp.int32),
-            written=jnp.zeros(max_seqs, jnp.int32),
+            counts=Counts(*(jnp.zeros(max_seqs, jnp.int32) for _ in Counts._fields)),
             free=jnp.arange(num_pages - 1, -1, -1, dtype=jnp.int32),
             num_free=jnp.array(num_pages, jnp.int32),
             keys=jnp.zeros((num_pages, KEY_WORDS), jnp.uint32),
             published=jnp.zeros(num_pages, bool),
             epoch=jnp.array(0, jnp.int32),
             failure=jnp.zeros(3, jnp.int32),
-            page_size=page_size,
-            max_seq_len=max_seq_len,
+            page_size=sizes.page_size,
+            max_seq_len=sizes.max_seq_len,
+            window=sizes.window,
         )
+
+    @property
+    def sizes(self) -> TableSizes:
+        rows = self.lengths.shape[0]
+        return TableSizes(self.num_pages, rows, self.max_seq_len, self.page_size, self.window)
 
     @property
     def num_pages(self) -> int:
@@ -79,10 +120,6 @@ class PageTable:
     def noting(self, failure: Failure) -> Self:
         """The table with its flag set, unless an earlier failure already holds it."""
         return replace(self, failure=first_failure(self.failure, failure))
-
-
-def pages_for(length: _Length, page_size: int) -> _Length:
-    return (length + (page_size - 1)) // page_size
 
 
 def at_pages(per_page: Array, ids: Array, values: Array | int, op: str = "set") -> Array:
@@ -103,7 +140,21 @@ def _from_top(table: PageTable, depth: Array) -> Array:
     return table.free.at[table.num_free - 1 - depth].get(mode="clip", wrap_negative_indices=False)
 
 
-def relist(table: PageTable, block_tables: Array, lengths: Array, written: Array) -> PageTable:
+def take_free(table: PageTable, wanted: Bool[Array, "..."]) -> tuple[PageTable, Array, Failure]:
+    """Takes a page for each true entry. The other entries of the pages returned mean nothing."""
+    total = wanted.sum(dtype=jnp.int32)
+    fresh = _from_top(table, jnp.cumsum(wanted, dtype=jnp.int32).reshape(wanted.shape) - 1)
+    failure = failure_if(total > table.num_free, Reason.PAGES, total, table.num_free)
+    return _pop(table, total), fresh, failure
+
+
+def or_unchanged(new: PageTable, old: PageTable, failure: Failure) -> PageTable:
+    """`new`, or after a failure `old` with its flag set."""
+    chosen = jax.tree.map(lambda after, before: jnp.where(failure[0] == 0, after, before), new, old)
+    return chosen.noting(failure)
+
+
+def relist(table: PageTable, block_tables: Array, lengths: Array, counts: Counts) -> PageTable:
     """Gives the rows new lists of pages, and rebuilds the free stack to match."""
     pages = jnp.arange(table.num_pages, dtype=jnp.int32)
     # From the bottom of the stack up: pages in use until now, the deepest last so that a prefix
@@ -125,10 +176,19 @@ def relist(table: PageTable, block_tables: Array, lengths: Array, written: Array
         table,
         block_tables=block_tables,
         lengths=lengths,
-        written=written,
+        counts=counts,
         free=at_pages(table.free, jnp.where(kept, height - 1, -1), candidates),
         num_free=height[-1],
     )
+
+
+def free_behind_window(table: PageTable) -> PageTable:
+    """Gives back the pages that no later token sees. One is spared, for a row that is cut."""
+    if table.window is None:
+        return table
+    first = first_column(table.lengths - table.page_size, table.page_size, table.window)
+    kept = jnp.where(table.columns < first[:, None], -1, table.block_tables)
+    return relist(table, kept, table.lengths, table.counts)
 
 
 def grow(table: PageTable, q_lens: Array, veto: Failure) -> tuple[PageTable, Failure]:
@@ -156,7 +216,6 @@ def grow(table: PageTable, q_lens: Array, veto: Failure) -> tuple[PageTable, Fai
     return table.noting(failure), failure
 
 
-@functools.partial(jax.jit, static_argnames=("num_tokens", "max_q_len"))
 def extend(
     table: PageTable, q_lens: Array, num_tokens: int, max_q_len: int
 ) -> tuple[PageTable, Batch, Failure]:
@@ -171,14 +230,16 @@ def extend(
     table, failure = grow(table, q_lens, veto)
     granted = jnp.where(failure[0] == 0, q_lens, 0)
     # As outputs of their own, the batch's arrays stay valid when the cache is donated beside them.
-    return table, Batch(table.block_tables, table.lengths, granted, num_tokens, max_q_len), failure
+    arrays = table.block_tables, table.lengths, granted
+    batch = Batch(*arrays, num_tokens, max_q_len, _position_offsets=table.counts.evicted)
+    return table, batch, failure
 
 
-@jax.jit
-def written_after(table: PageTable, kv_lens: Array, q_lens: Array) -> Int[Array, " rows"]:
-    """`table.written` once a batch is stored. Tokens beyond a gap do not count."""
-    adjoins = kv_lens - q_lens <= table.written
-    return jnp.where(adjoins, jnp.clip(kv_lens, table.written, table.lengths), table.written)
+@functools.partial(jax.jit, static_argnames="is_causal")
+def counts_after(table: PageTable, kv_lens: Array, q_lens: Array, is_causal: bool) -> Counts:
+    """`table.counts` once the last layer has stored a batch."""
+    stops = jnp.minimum(kv_lens, table.lengths)
+    return table.counts.after_write(kv_lens - q_lens, stops, is_causal=is_causal)
 
 
 @jax.jit
@@ -187,11 +248,10 @@ def release(table: PageTable, mask: Array) -> PageTable:
         table,
         jnp.where(mask[:, None], -1, table.block_tables),
         jnp.where(mask, 0, table.lengths),
-        jnp.where(mask, 0, table.written),
+        table.counts.emptied(mask),
     )
 
 
-@jax.jit
 def rearrange(table: PageTable, parents: Array, limits: Array) -> tuple[PageTable, Copies, Failure]:
     """Makes row `i` the first `limits[i]` tokens of row `parents[i]`: a fork and a truncation.
 
@@ -216,14 +276,21 @@ def rearrange(table: PageTable, parents: Array, limits: Array) -> tuple[PageTabl
     copied = (tails >= 0) & (best[tails] != claims)
 
     kept = jnp.where(is_tail & ~copied[:, None], inherited, full)
-    new = relist(table, kept, lengths, jnp.minimum(table.written[parents], lengths))
-    total = copied.sum(dtype=jnp.int32)
-    failure = failure_if(total > new.num_free, Reason.PAGES, total, new.num_free)
-    fresh = _from_top(new, jnp.cumsum(copied, dtype=jnp.int32) - 1)
-    block_tables = jnp.where(is_tail & copied[:, None], fresh[:, None], kept)
-    new = replace(_pop(new, total), block_tables=block_tables)
+    counts = Counts(*(count[parents] for count in table.counts)).cut(lengths).emptied(limits <= 0)
+    new, fresh, failure = take_free(relist(table, kept, lengths, counts), copied)
+    new = replace(new, block_tables=jnp.where(is_tail & copied[:, None], fresh[:, None], kept))
+    if table.window is not None:
+        failure = first_failure(_needs_freed_pages(new), failure)
 
     ok = failure[0] == 0
-    table = jax.tree.map(lambda after, before: jnp.where(ok, after, before), new, table)
     copies = Copies(jnp.where(ok & copied, tails, -1), jnp.where(ok & copied, fresh, -1))
-    return table.noting(failure), copies, failure
+    return or_unchanged(new, table, failure), copies, failure
+
+
+def _needs_freed_pages(table: PageTable) -> Failure:
+    first = first_column(table.lengths, table.page_size, table.window)
+    end = pages_for(table.lengths, table.page_size)
+    is_needed = (first[:, None] <= table.columns) & (table.columns < end[:, None])
+    lacks = (is_needed & (table.block_tables < 0)).any(axis=1)
+    row = jnp.argmax(lacks)
+    return failure_if(lacks[row], Reason.FREED_WINDOW, row, table.lengths[row])

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pkvjax.cache.host_table import HostTable, TableSizes, chained_keys
+from pkvjax.cache.host_table import HostTable, chained_keys
+from pkvjax.cache.sizes import TableSizes
 
 SIZES = TableSizes(num_pages=10, max_seqs=4, max_seq_len=12, page_size=2)
 

@@ -16,6 +16,9 @@ GROUPED = {"attn_type": "grouped_query_attention", "kv_n_heads": 2}
 GLM = {"num_layers": 4, "num_attention_heads": 8, "kv_channels": 32, "multi_query_group_num": 2}
 WINDOW = GQA | {"sliding_window": 16}
 LLAMA = GQA | {"model_type": "llama"}
+LATENT = SIZES | {"kv_lora_rank": 256, "qk_rope_head_dim": 32, "v_head_dim": 48}
+GEMMA4 = WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+WIDE = {"head_dim": 512, "num_key_value_heads": 1}
 
 
 @pytest.mark.parametrize(
@@ -68,15 +71,108 @@ def test_windows(model_type, fields, layers):
 
 
 @pytest.mark.parametrize(
+    ("model_type", "fields", "kv_heads", "head_dims"),
+    [
+        ("gemma4_text", GEMMA4, [2] * 4, [256, 512] * 2),
+        ("gemma4_text", GEMMA4 | {"num_global_key_value_heads": 1}, [2] * 4, [256, 512] * 2),
+        (
+            "gemma4",
+            {"text_config": GEMMA4 | {"num_global_key_value_heads": 1, "attention_k_eq_v": True}},
+            [2, 1] * 2,
+            [256, 512] * 2,
+        ),
+        ("remote", GQA | {"per_layer_config": {"03": WIDE}}, [2, 2, 2, 1], [64, 64, 64, 512]),
+        ("remote", SIZES | {"num_key_value_heads": [1, 1, 2, 4]}, [1, 1, 2, 4], [64] * 4),
+        ("remote", SIZES | {"num_key_value_heads_per_layer": [4, 2, 2, 1]}, [4, 2, 2, 1], [64] * 4),
+    ],
+)
+def test_sizes_by_layer(model_type, fields, kv_heads, head_dims):
+    spec = CacheSpec.from_config({"model_type": model_type, **fields})
+    assert spec == CacheSpec(4, 8, kv_heads, head_dims, windows=spec.windows)
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "gemma3n_text"])
+def test_a_layer_borrows_from_the_last_of_its_type_that_has_keys(model_type):
+    types = [*["sliding_attention"] * 2, "full_attention"] * 2
+    fields = {"num_hidden_layers": 6, "layer_types": types, "num_kv_shared_layers": 3}
+    spec = CacheSpec.from_config(WINDOW | fields | {"model_type": model_type})
+    assert spec.borrows == (None, None, None, 1, 1, 2)
+    assert spec.windows == (16, 16, None) * 2
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "youtu", "remote"])
+def test_latent_attention_stores_one_vector(model_type):
+    fields = LATENT | {"num_key_value_heads": 8, "head_dim": 32}
+    spec = CacheSpec.from_config({"model_type": model_type, **fields})
+    assert spec == CacheSpec(4, 8, 1, 288, latent_dim=256)
+    assert spec.bytes_per_token() == 4 * 288 * 2
+
+
+def test_a_spec_of_uneven_layers():
+    spec = CacheSpec(3, 8, [2, 1, 2], (64, 128, 64), windows=[16, None, 8], borrows=[None, None, 0])
+    found = [(x.num_kv_heads, x.head_dim, x.window, x.borrows_from) for x in spec.layers]
+    assert found == [(2, 64, 16, None), (1, 128, None, None), (2, 64, 8, 0)]
+    assert spec.bytes_per_token() == 2 * (2 * 64 + 128) * 2
+    assert "head_dim=64 or 128" in repr(spec) and "borrowed keys on 1 layers" in repr(spec)
+    for name in ("num_kv_heads", "head_dim"):
+        with pytest.raises(ValueError, match=rf"differ in {name}.*spec\.layers\[i\]\.{name}"):
+            getattr(spec, name)
+
+
+def test_a_size_given_once_or_for_each_layer_is_the_same_spec():
+    once, listed = CacheSpec(2, 8, 2, 64), CacheSpec(2, 8, [2, 2], [64, 64], borrows=[None, None])
+    assert once == listed and hash(once) == hash(listed)
+    assert (listed.num_kv_heads, listed.head_dim, listed.latent_dim) == (2, 64, None)
+    assert once != CacheSpec(2, 8, 2, 64, stacked=True)
+    assert CacheSpec.from_config(LLAMA, stacked=True) == CacheSpec(4, 8, 2, 64, stacked=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"head_dim": [64, 64]}, "head_dim has 2 entries.*3 layers"),
+        ({"num_kv_heads": [2, 0, 2]}, "num_kv_heads.*0"),
+        ({"num_kv_heads": [2, 3, 2]}, r"multiple of num_kv_heads \(3\)"),
+        ({"borrows": [None, 0]}, "borrows has 2 entries"),
+        ({"borrows": [None, -1, None]}, "borrows.*-1"),
+        ({"borrows": [None, 1, None]}, r"borrows\[1\] is 1.*earlier"),
+        ({"borrows": [None, 0, 1]}, r"borrows\[2\] is 1.*keys of its own"),
+        ({"borrows": [None, 0, None], "head_dim": [64, 32, 64]}, "same heads and sizes"),
+        ({"latent_dim": 32}, "latent_dim=32, num_kv_heads must be 1"),
+        ({"latent_dim": 128, "num_kv_heads": 1}, "latent_dim=128.*head_dim must be"),
+        ({"stacked": True, "head_dim": [64, 32, 64]}, "stacked=True.*layer 1"),
+        ({"stacked": True, "borrows": [None, None, 0]}, "stacked=True.*layer 2"),
+    ],
+)
+def test_a_spec_that_cannot_be_is_refused(arguments, named):
+    with pytest.raises(ValueError, match=named):
+        CacheSpec(3, 8, **{"num_kv_heads": 2, "head_dim": 64} | arguments)
+
+
+@pytest.mark.parametrize(
     ("model_type", "fields", "named"),
     [
-        ("deepseek_v3", {}, "MLA"),
+        # transformers 5.17 has the second name for this kind of layer.
+        ("deepseek_v32", {}, "indexed_attention|deepseek_sparse_attention"),
+        ("kimi_linear", {}, "linear_attention"),
+        ("longcat_flash", {}, "two attention blocks"),
+        ("remote", LATENT | {"index_topk": 2048}, "indexer"),
+        ("remote", LATENT | {"swa_kv_lora_rank": 64}, "swa_kv_lora_rank"),
+        ("remote", GQA | {"qk_rope_head_dim": 16}, "kv_lora_rank is missing"),
         ("qwen3_next", {}, "linear_attention"),
         ("jamba", {}, "state-space"),
         ("mamba", {}, "state-space"),
-        ("gemma4", {}, "per-layer"),
         ("t5", {}, "encoder-decoder"),
-        ("remote", GQA | {"num_key_value_heads": [1, 1, 2, 2]}, "per-layer"),
+        ("remote", GQA | {"num_attention_heads": [4, 4, 8, 8]}, "query heads.*4 or 8"),
+        ("remote", GQA | {"num_key_value_heads": [1, 2]}, "num_key_value_heads lists 2 layers"),
+        ("remote", GQA | {"num_key_value_heads": [1, 2, 0, 2]}, "num_key_value_heads.*got 0"),
+        ("remote", GQA | {"num_key_value_heads": [1, 2, None, 2]}, "a size for each layer"),
+        ("remote", GQA | {"global_head_dim": 128}, "which layers global_head_dim"),
+        ("remote", GQA | {"per_layer_config": {"1": {"skip": ["attention"]}}}, "skip.*layer 1"),
+        ("remote", GQA | {"per_layer_config": {"4": {"head_dim": 8}}}, "'4' is not a layer"),
+        ("remote", GQA | {"num_kv_shared_layers": 2}, "num_kv_shared_layers.*layer_types"),
+        ("remote", GEMMA4 | {"num_kv_shared_layers": 3}, "no full_attention layer with keys"),
+        ("remote", GQA | {"use_cla": True}, "use_cla"),
         ("remote", GQA | {"v_head_dim": 32}, "v_head_dim"),
         ("remote", SIZES | {"kv_head_count": 2}, "kv_head_count"),
         ("remote", WINDOW | {"sliding_window_pattern": 2}, "sliding_window_pattern"),

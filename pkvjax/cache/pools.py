@@ -1,0 +1,150 @@
+"""The pools of a cache: making them, and changing every layer's pages to follow a table.
+
+A stacked cache has one pool, in which page `p` of layer `i` is page `i * num_pages + p`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from pkvjax._checks import is_concrete
+from pkvjax._sharding import placed, varying_alike
+from pkvjax.cache import arguments
+from pkvjax.cache.compaction import Compaction
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.sizes import TableSizes
+from pkvjax.cache.spec import LayerSpec
+from pkvjax.cache.table import Copies
+from pkvjax.pages.copy import copy_blocks
+from pkvjax.pages.move import Indices, Moves, move_tokens
+from pkvjax.pages.pool import KVPages, LatentPages, Pool
+
+Layers = tuple[Any, ...]
+"""Each layer's pool, or None if it borrows another's. A stacked cache has just one."""
+
+
+def create(
+    layout: Layout,
+    sizes: Sequence[TableSizes],
+    dtype: DTypeLike,
+    k_scale: Any,
+    v_scale: Any,
+    mesh: Mesh | None,
+) -> Layers:
+    heads = [layer.num_kv_heads for layer in layout.layers]
+    k_scales = arguments.layer_scales("k_scale", k_scale, heads)
+    v_scales = arguments.layer_scales("v_scale", v_scale, heads)
+
+    def pool(index: int, num_pages: int) -> Pool:
+        layer, scales = layout.layers[index], (k_scales[index], v_scales[index])
+        if layer.latent_dim and (k_scale is not None or v_scale is not None):
+            raise ValueError(
+                f"Layer {index} is latent, and has no scales. Leave out k_scale and v_scale."
+            )
+        return empty_pool(layer, num_pages, sizes[0].page_size, dtype, mesh, *scales)
+
+    if not layout.stacked:
+        return tuple(
+            pool(i, sizes[layout.table_of(i)].num_pages) if i in layout.owners else None
+            for i in range(len(layout.layers))
+        )
+    whole = pool(0, layout.depth * sizes[0].num_pages)
+    if whole.k_scale is None:
+        return (whole,)
+    # Its scales have an axis for the layers.
+    each = [pool(index, 1) for index in range(layout.depth)]
+    stacked = {name: jnp.stack([getattr(x, name) for x in each]) for name in ("k_scale", "v_scale")}
+    return (whole._with(**{name: placed(scales, mesh) for name, scales in stacked.items()}),)
+
+
+def empty_pool(
+    layer: LayerSpec,
+    num_pages: int,
+    page_size: int,
+    dtype: DTypeLike,
+    mesh: Mesh | None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+) -> Pool:
+    common: Any = {"num_pages": num_pages, "page_size": page_size, "dtype": dtype, "mesh": mesh}
+    if layer.latent_dim is not None:
+        rope_dim = layer.head_dim - layer.latent_dim
+        return LatentPages.create(**common, latent_dim=layer.latent_dim, rope_dim=rope_dim)
+    heads, head_dim = layer.num_kv_heads, layer.head_dim
+    return KVPages.create(
+        **common, num_kv_heads=heads, head_dim=head_dim, k_scale=k_scale, v_scale=v_scale
+    )
+
+
+def of_layer(layers: Layers, layout: Layout, layer: int | Int[Array, ""]) -> Any:
+    pool = layers[layout.pool_of(layer)]
+    if layout.stacked and pool.k_scale is not None:
+        return pool._with(k_scale=pool.k_scale[layer], v_scale=pool.v_scale[layer])
+    return pool
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def stacked_ids(ids: Array, layer: Any, depth: int, num_pages: int) -> Array:
+    """A table's pages as they are numbered in a stacked pool, and -1 for any that is not there."""
+    exists = (ids >= 0) & (ids < num_pages) & (layer >= 0) & (layer < depth)
+    return jnp.where(exists, ids + jnp.int32(layer) * num_pages, -1)
+
+
+def copy(layers: Layers, layout: Layout, copies: Sequence[Copies]) -> Layers:
+    """Makes each table's copies in its pools."""
+    for table, pairs in enumerate(copies):
+        if is_concrete(pairs) and np.asarray(pairs.dst).max() < 0:
+            continue
+        if layout.stacked:
+            return (_copy_stacked(layers[0], pairs, layout.depth),)
+        layers = _changed(layers, layout.pools_of(table), copy_blocks, *pairs)
+    return layers
+
+
+def compact(layers: Layers, layout: Layout, plans: Sequence[Compaction]) -> Layers:
+    """Makes each table's moves in its pools."""
+    for table, (_, _, moves, indices) in enumerate(plans):
+        if is_concrete(moves) and np.array_equal(moves.starts, moves.stops):
+            continue
+        if layout.stacked:
+            return (_move_stacked(layers[0], moves, indices, layout.depth),)
+        layers = _changed(layers, layout.pools_of(table), move_tokens, moves, indices)
+    return layers
+
+
+def _changed(layers: Layers, places: list[int], change: Callable[..., Any], *args: Any) -> Layers:
+    new = dict(zip(places, change(tuple(layers[i] for i in places), *args), strict=True))
+    return tuple(new.get(place, pool) for place, pool in enumerate(layers))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _copy_stacked(pool: Any, copies: Copies, depth: int) -> Any:
+    def one_layer(layer: Array, pool: Any) -> Any:
+        ids = (stacked_ids(x, layer, depth, pool.num_pages // depth) for x in copies)
+        return copy_blocks(pool, *ids)
+
+    return _layer_by_layer(one_layer, varying_alike(pool, copies), depth)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _move_stacked(pool: Any, moves: Moves, indices: Indices, depth: int) -> Any:
+    by_layer = indices.reshape(-1, len(moves.starts), *indices.shape[1:])
+
+    def one_layer(layer: Array, pool: Any) -> Any:
+        old, new = (stacked_ids(x, layer, depth, pool.num_pages // depth) for x in moves[:2])
+        own = by_layer[layer % len(by_layer)]
+        return move_tokens((pool,), moves._replace(old_tables=old, new_tables=new), own)[0]
+
+    return _layer_by_layer(one_layer, varying_alike(pool, moves, indices), depth)
+
+
+def _layer_by_layer(change: Callable[[Array, Any], Any], pool: Any, depth: int) -> Any:
+    """All layers at once would stage as many pages as a layer's whole pool may have."""
+    return jax.lax.fori_loop(0, depth, lambda layer, pool: change(jnp.int32(layer), pool), pool)
