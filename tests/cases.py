@@ -9,7 +9,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from pkvjax import Batch, KVPages
+from pkvjax import Batch, KVPages, LatentPages
 from tests import oracle
 
 BF16, FP16, F32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
@@ -60,15 +60,39 @@ class Case:
     keys: list  # dense float64, a row at a time, exactly what the pool holds
     values: list
     options: dict
+    mask: dict = dataclasses.field(default_factory=dict)  # `parents` or `key_range`
 
     @property
     def pages(self):
         return KVPages(self.pool, **self.scales)
 
     @property
+    def out_shape(self):
+        return (*self.q.shape[:2], self.values[0].shape[2])
+
+    def as_stored(self, gradient):
+        """The gradient of `pages.data`, from that of `pool`."""
+        return gradient
+
+    @property
     def batch(self):
         sizes = {"num_tokens": self.shape.tokens, "max_q_len": self.shape.max_q_len}
-        return Batch.create(self.tables, self.kv_lens, self.q_lens, **sizes)
+        batch = Batch.create(self.tables, self.kv_lens, self.q_lens, **sizes)
+        if "parents" in self.mask:
+            return batch.as_tree(self.mask["parents"])
+        return batch.with_key_range(*self.mask["key_range"]) if self.mask else batch
+
+    def masked(self, **mask):
+        """The case with a tree or key ranges. What the ranges leave out is poisoned too."""
+        pool, window = self.pool.copy(), self.options.get("window")
+        for row, end in enumerate(np.cumsum(self.q_lens) if "key_range" in mask else ()):
+            tokens = slice(end - self.q_lens[row], end)
+            seen, _ = oracle.who_sees_whom(self.kv_lens[row], tokens, window, **mask)
+            causal, _ = oracle.who_sees_whom(self.kv_lens[row], tokens, window)
+            (unseen,) = np.nonzero(causal.any(axis=0) & ~seen.any(axis=0))
+            column, offset = np.divmod(unseen, self.shape.page_size)
+            pool[self.tables[row, column], :, :, offset] = np.nan
+        return dataclasses.replace(self, pool=pool, mask=mask)
 
     def tokens_of(self, *rows):
         ends = np.cumsum(self.q_lens)
@@ -81,11 +105,11 @@ class Case:
         """Compares a result, or some tokens of it, with the oracle's."""
         exact, plain = (
             oracle.attention(
-                self.q, self.keys, self.values, self.q_lens, precision=precision, **self.options
+                self.q, self.keys, self.values, self.q_lens, precision, **self.options, **self.mask
             )
             for precision in (np.float64, self.q.dtype)
         )
-        assert (out.shape, out.dtype) == (self.q.shape, self.q.dtype)
+        assert (out.shape, out.dtype) == (self.out_shape, self.q.dtype)
         out = np.asarray(out)[tokens]
         oracle.assert_close("out", out, exact[0][tokens], plain[0][tokens])
         assert (out[exact[1][tokens] == -np.inf] == 0).all()
@@ -95,6 +119,22 @@ class Case:
 
     def verify(self, attend):
         self.check(*self.run(attend))
+
+
+class LatentCase(Case):
+    """A case of one KV head, whose values are the start of its keys. V in `pool` goes unused."""
+
+    @classmethod
+    def of(cls, case, latent_dim):
+        assert case.shape.kv_heads == 1 and "scale" in case.options
+        return cls(**vars(case) | {"values": [keys[..., :latent_dim] for keys in case.keys]})
+
+    @property
+    def pages(self):
+        return LatentPages(self.pool[:, 0, 0], latent_dim=self.out_shape[2])
+
+    def as_stored(self, gradient):
+        return gradient.sum(axis=(1, 2))
 
 
 def make_case(

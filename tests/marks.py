@@ -1,6 +1,11 @@
-"""Choosing which of a test's cases `make test` runs."""
+"""Choosing which of a test's cases `make test` and CI run."""
 
 import pytest
+
+
+def exhaustive(*case):
+    """A case, for `parametrize`, that only `make test-all` runs."""
+    return pytest.param(*case, marks=[pytest.mark.slow, pytest.mark.exhaustive])
 
 
 def quick_only(quick, cases):

@@ -2,7 +2,8 @@
 
 Queries are packed, and `keys` and `values` list each row's [length, kv_heads, head_dim]. In float64
 these functions are the oracle. In a lower `precision` they are the plain implementation that sets
-the tolerance: the result of each step is rounded to that precision.
+the tolerance: the result of each step is rounded to that precision. Values may be shorter than
+keys, and their gradient is then padded with zeros.
 """
 
 import types
@@ -12,7 +13,7 @@ import numpy as np
 
 def attention(q, keys, values, q_lens, precision=np.float64, **options):
     """Returns (out, lse)."""
-    out, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
+    out, lse = np.zeros((*q.shape[:2], values[0].shape[2])), np.full(q.shape[:2], -np.inf)
     for x in _each_row_and_head(q, keys, values, q_lens, precision, **options):
         out[x.tokens, x.head], lse[x.tokens, x.head] = x.out, x.lse
     return out, lse
@@ -32,10 +33,11 @@ def gradients(q, keys, values, q_lens, d_out, d_lse, precision=np.float64, **opt
             d_scores = _round(d_logits * (1 - (x.capped / cap) ** 2), precision)
         d_q[x.tokens, x.head] = x.scale * d_scores @ x.k
         d_kv[x.row][:, 0, x.kv_head] += x.scale * d_scores.T @ x.q
-        d_kv[x.row][:, 1, x.kv_head] += x.probs.T @ d_x
+        d_kv[x.row][:, 1, x.kv_head, : d_x.shape[1]] += x.probs.T @ d_x
         d_scale += (d_scores * (x.q @ x.k.T)).sum()
         d_slopes[x.head] -= (d_logits * x.behind).sum()
-        d_sinks[x.head] -= (np.exp(x.sink - x.lse) * mean).sum()
+        has_keys = x.lse != -np.inf
+        d_sinks[x.head] -= (np.exp(x.sink - x.lse[has_keys]) * mean[has_keys]).sum()
     d_q, d_kv = _round(d_q, precision), [_round(row, precision) for row in d_kv]
     return {"q": d_q, "kv": d_kv, "scale": d_scale, "alibi_slopes": d_slopes, "sinks": d_sinks}
 
@@ -46,6 +48,19 @@ def assert_close(name, actual, exact, plain):
     finite = np.isfinite(exact)
     tolerance = 2 * np.abs(plain[finite] - exact[finite]).max(initial=0) + 1e-5
     np.testing.assert_allclose(actual, exact, rtol=0, atol=tolerance, equal_nan=False, err_msg=name)
+
+
+def who_sees_whom(length, tokens, window=None, parents=None, key_range=None):
+    """For the row with the slice `tokens`: [tokens, keys], and the keys' positions."""
+    keys, prefix = np.arange(length), length - (tokens.stop - tokens.start)
+    seen, positions = keys <= keys[prefix:, None], keys.copy()
+    if key_range is not None:
+        start, stop = key_range[:, tokens, None]
+        seen = (start <= keys) & (keys < stop)
+    for node, parent in enumerate([] if parents is None else parents[tokens]):
+        seen[node] = (keys < prefix if parent < 0 else seen[parent]) | (keys == prefix + node)
+        positions[prefix + node] = seen[node].sum() - 1
+    return seen & (positions[prefix:, None] - positions < (window or length)), positions
 
 
 def _round(x, precision):
@@ -64,6 +79,9 @@ def _each_row_and_head(
     soft_cap=None,
     alibi_slopes=None,
     sinks=None,
+    score_fn=None,
+    parents=None,
+    key_range=None,
 ):
     _, q_heads, head_dim = q.shape
     scale = head_dim**-0.5 if scale is None else float(scale)
@@ -74,9 +92,9 @@ def _each_row_and_head(
             continue
         tokens = slice(end - count, end)
         row_q, row_k, row_v = (_round(x, precision) for x in (q[tokens], keys[row], values[row]))
-        behind = np.arange(length - count, length)[:, None] - np.arange(length)
-        hidden = (behind < 0) | (behind >= (window or length))
-        behind = behind.astype(row_q.dtype)
+        seen, positions = who_sees_whom(length, tokens, window, parents, key_range)
+        q_positions = positions[length - count :, None]
+        behind = (q_positions - positions).astype(row_q.dtype)
         for head in range(q_heads):
             kv_head = head // (q_heads // row_k.shape[1])
             x = types.SimpleNamespace(row=row, tokens=tokens, head=head, kv_head=kv_head)
@@ -86,11 +104,17 @@ def _each_row_and_head(
             if soft_cap is not None:
                 x.capped = _round(soft_cap * np.tanh(x.capped / soft_cap), precision)
             slope = 0.0 if alibi_slopes is None else float(alibi_slopes[head])
-            logits = np.where(hidden, -np.inf, x.capped - slope * behind)
+            logits = x.capped - slope * behind
+            if score_fn is not None:
+                logits = score_fn(logits, head, q_positions, positions).astype(logits.dtype)
+            logits = np.where(seen, logits, -np.inf)
+            has_keys = (logits != -np.inf).any(axis=1, keepdims=True)
             x.sink = -np.inf if sinks is None else float(sinks[head])
-            peak = np.maximum(logits.max(axis=1, keepdims=True), x.sink)
+            peak = np.where(has_keys, np.maximum(logits.max(axis=1, keepdims=True), x.sink), 0)
             weights = np.exp(logits - peak)
             total = weights.sum(axis=1, keepdims=True) + np.exp(x.sink - peak)
+            total = np.where(has_keys, total, 1)
             x.probs = _round(weights / total, precision)
-            x.out, x.lse = _round(x.probs @ x.v, precision), (peak + np.log(total))[:, 0]
+            x.out = _round(x.probs @ x.v, precision)
+            x.lse = np.where(has_keys, peak + np.log(total), -np.inf)[:, 0]
             yield x

@@ -7,16 +7,18 @@ from jaxtyping import Array, Float
 
 from pkvjax._checks import check_instance, float_array
 from pkvjax._sharding import Split, per_shard, varying_alike
-from pkvjax.attention.dispatch import Forward, choose_forward
+from pkvjax.attention import invariance
+from pkvjax.attention.dispatch import choose_passes
 from pkvjax.attention.gradient import differentiable
-from pkvjax.attention.options import ScoreOptions
+from pkvjax.attention.options import ScoreFn, checked_options
+from pkvjax.attention.passes import Passes
 from pkvjax.pages.batch import Batch, check_pages_exist
-from pkvjax.pages.pool import KVPages, check_head_dim
+from pkvjax.pages.pool import LatentPages, Pool, check_pool
 
 
 def paged_attention(
     q: Float[Array, "tokens q_heads head_dim"],
-    pages: KVPages,
+    pages: Pool,
     batch: Batch,
     *,
     scale: float | Float[Array, ""] | None = None,
@@ -24,18 +26,25 @@ def paged_attention(
     soft_cap: float | None = None,
     alibi_slopes: Float[Array, " q_heads"] | None = None,
     sinks: Float[Array, " q_heads"] | None = None,
+    score_fn: ScoreFn | None = None,
     return_lse: bool = False,
     implementation: Literal["pallas", "xla"] | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
-    """Causal attention of each new token to the keys and values of its row.
+    """Attention of each new token to the keys and values of its row.
 
     Write the new keys and values first. The token at position `p` sees keys `0..p`, or with a
-    `window` the last `window` of them, its own included. Query head `h` reads KV head
+    `window` the last `window` of them, its own included. `batch.as_tree` and
+    `batch.with_key_range` change who sees whom. Query head `h` reads KV head
     `h // (q_heads // kv_heads)`. Memory that a row cannot see has no effect, even if it is NaN.
 
     A score is `scale * q.k` (by default `head_dim ** -0.5`), then
-    `soft_cap * tanh(score / soft_cap)`, then `+ alibi_slopes[h] * (key position - p)`.
+    `soft_cap * tanh(score / soft_cap)`, then `+ alibi_slopes[h] * (key position - p)`, then
+    `score_fn(score, h, p, key position)`, which is elementwise and hides a key by giving `-inf`.
     `sinks[h]` is one more logit, with a value of zero.
+
+    With a `LatentPages`, every head reads the same vectors, `q` has `latent_dim + rope_dim` numbers
+    for each head and the output `latent_dim`. `scale` is then required.
 
     Returns the output, in the shape and dtype of `q`. With `return_lse` it returns
     `(out, lse)`, where `lse` is the float32 natural log of the softmax's denominator,
@@ -44,39 +53,58 @@ def paged_attention(
     `implementation="xla"` runs anywhere, and `"pallas"` runs the GPU kernels or raises. `None`
     takes the kernels where they apply, and warns once if it cannot on a GPU. All are
     differentiable in reverse mode.
+
+    With `batch_invariant`, a token's result has the same bits whatever else is in the batch, and
+    however its row is chunked, paged or shared. That needs Hopper and bfloat16, or it raises.
     """
-    check_instance("pages", pages, KVPages, "Wrap an array with KVPages(data).")
+    check_pool("pages", pages)
     check_instance("batch", batch, Batch, "Make one with Batch.create(block_tables, kv_lens).")
     q = _checked_queries(q, pages, batch)
-    options = ScoreOptions.create(
-        q, scale=scale, window=window, soft_cap=soft_cap, alibi_slopes=alibi_slopes, sinks=sinks
+    if scale is None and isinstance(pages, LatentPages):
+        raise ValueError(
+            "scale is None, but a LatentPages needs one, since q's head_dim is not the model's. "
+            "Pass the model's own, such as scale=(qk_nope_head_dim + qk_rope_head_dim) ** -0.5."
+        )
+    options = checked_options(
+        q,
+        scale=scale,
+        window=window,
+        soft_cap=soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        score_fn=score_fn,
+        batch_invariant=bool(batch_invariant),
     )
-    check_pages_exist(batch, pages, window=options.window)
-    forward = choose_forward(implementation, q, pages)
+    check_pages_exist(batch, pages, window=options.window, key_range=batch._mask.key_range)
+    if options.batch_invariant:
+        invariance.check_call(q, pages, batch, options, implementation)
+        implementation = "pallas"
+    passes = choose_passes(implementation, q, pages, options.score_fn)
     if batch.num_tokens == 0 or batch.block_tables.size == 0:
-        out, lse = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32)
+        out = jnp.zeros_like(q)[..., : pages._value_dim]
+        lse = jnp.full(q.shape[:2], -jnp.inf, jnp.float32)
     else:
-        split = Split.of_pool(pages.data, q)
+        split = Split.of_queries(q, pages)
         out, lse = _attend(
-            q, pages, batch, options, split=split, forward=forward, lse=bool(return_lse)
+            q, pages, batch, options, split=split, passes=passes, lse=bool(return_lse)
         )
     return (out, lse) if return_lse else out
 
 
 @per_shard(whole=[2], head_axis=1)
-def _attend(*args: Any, forward: Forward, lse: bool) -> tuple[Array, Any]:
+def _attend(*args: Any, passes: Passes, lse: bool) -> tuple[Array, Any]:
     # Under shard_map, the gradient of an input that devices share is then summed over them.
-    return differentiable(forward, lse, *varying_alike(args))
+    return differentiable(passes, lse, *varying_alike(args))
 
 
 def _checked_queries(
-    value: Any, pages: KVPages, batch: Batch
+    value: Any, pages: Pool, batch: Batch
 ) -> Float[Array, "tokens q_heads head_dim"]:
     q = float_array("q", value, "tokens", "q_heads", "head_dim")
     num_tokens, q_heads, head_dim = q.shape
     if q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         raise ValueError(f"q must be bfloat16, float16 or float32, got {q.dtype}. Cast it first.")
-    check_head_dim("q", head_dim, pages)
+    pages._check_head_dim("q", head_dim)
     if q_heads == 0 or q_heads % pages.num_kv_heads:
         raise ValueError(
             f"q has {q_heads} heads, which is not a multiple of the pool's num_kv_heads "

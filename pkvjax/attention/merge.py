@@ -41,3 +41,10 @@ def _merge(out_a: _Out, lse_a: _Lse, out_b: _Out, lse_b: _Lse) -> tuple[_Out, _L
     values = jnp.where(lses[..., None] == -jnp.inf, 0, outs.astype(jnp.float32))
     out = (values * (weights / total[None])[..., None]).sum(axis=0)
     return out.astype(outs.dtype), jnp.where(empty, -jnp.inf, peak + jnp.log(total))
+
+
+def with_sinks(out: _Out, lse: _Lse, sinks: Float[Array, " q_heads"]) -> tuple[_Out, _Lse]:
+    """Adds one logit with a value of zero, for each token that has keys."""
+    total = jnp.logaddexp(lse, sinks[None])
+    scaled = out.astype(jnp.float32) * jnp.exp(lse - total)[..., None]
+    return scaled.astype(out.dtype), jnp.where(lse == -jnp.inf, lse, total)

@@ -1,67 +1,74 @@
 """The options that shape attention scores, checked and bundled for the implementations."""
 
-import dataclasses
 import functools
 import math
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pallas_kernels.attention.options import ScoreOptions
+from pallas_kernels.attention.score_function import Code, ScoreFunction
+from pallas_kernels.common.modes import default_dtypes
 from pkvjax._checks import INT32_MAX, check_static, positive_int
 
+ScoreFn = Callable[[Array, Array, Array, Array], Array]
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["traced_scale", "alibi_slopes", "sinks"],
-    meta_fields=["static_scale", "window", "soft_cap"],
-)
-@dataclasses.dataclass(frozen=True, eq=False)
-class ScoreOptions:
-    """A pytree of the score options of `paged_attention`.
 
-    A scale given as a number stays one, so that the kernels can compile it in as a constant.
-    """
+def checked_options(
+    q: Float[Array, "tokens q_heads head_dim"],
+    *,
+    scale: Any,
+    window: Any,
+    soft_cap: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    score_fn: Any,
+    batch_invariant: bool,
+) -> ScoreOptions:
+    _, q_heads, head_dim = q.shape
+    static_scale, traced_scale = head_dim**-0.5, None
+    if isinstance(scale, jax.Array):
+        if scale.ndim != 0:
+            raise ValueError(f"scale must be one number, got shape {scale.shape}.")
+        traced_scale = scale.astype(jnp.float32)
+    elif scale is not None:
+        static_scale = _finite_number("scale", scale)
+    if window is not None:
+        window = min(positive_int("window", window), INT32_MAX // 2)
+    if soft_cap is not None and (soft_cap := _finite_number("soft_cap", soft_cap)) <= 0:
+        raise ValueError(f"soft_cap must be positive, got {soft_cap}. Use None for no cap.")
+    alibi_slopes = _per_head("alibi_slopes", alibi_slopes, q_heads)
+    sinks = _per_head("sinks", sinks, q_heads)
+    score_fn = traced_score_fn(score_fn, q_heads)
+    return ScoreOptions(
+        static_scale, traced_scale, window, soft_cap, alibi_slopes, sinks, score_fn, batch_invariant
+    )
 
-    static_scale: float
-    traced_scale: Float[Array, ""] | None
-    window: int | None
-    soft_cap: float | None
-    alibi_slopes: Float[Array, " q_heads"] | None
-    sinks: Float[Array, " q_heads"] | None
 
-    @classmethod
-    def create(
-        cls,
-        q: Float[Array, "tokens q_heads head_dim"],
-        *,
-        scale: Any,
-        window: Any,
-        soft_cap: Any,
-        alibi_slopes: Any,
-        sinks: Any,
-    ) -> Self:
-        _, q_heads, head_dim = q.shape
-        static_scale, traced_scale = head_dim**-0.5, None
-        if isinstance(scale, jax.Array):
-            if scale.ndim != 0:
-                raise ValueError(f"scale must be one number, got shape {scale.shape}.")
-            traced_scale = scale.astype(jnp.float32)
-        elif scale is not None:
-            static_scale = _finite_number("scale", scale)
-        if window is not None:
-            window = min(positive_int("window", window), INT32_MAX // 2)
-        if soft_cap is not None and (soft_cap := _finite_number("soft_cap", soft_cap)) <= 0:
-            raise ValueError(f"soft_cap must be positive, got {soft_cap}. Use None for no cap.")
-        alibi_slopes = _per_head("alibi_slopes", alibi_slopes, q_heads)
-        sinks = _per_head("sinks", sinks, q_heads)
-        return cls(static_scale, traced_scale, window, soft_cap, alibi_slopes, sinks)
-
-    @property
-    def scale(self) -> float | Float[Array, ""]:
-        return self.static_scale if self.traced_scale is None else self.traced_scale
+def traced_score_fn(score_fn: Any, q_heads: int) -> ScoreFunction | None:
+    """`score_fn` as a pytree, so that what it closes over can be traced and differentiated."""
+    if score_fn is None or isinstance(score_fn, ScoreFunction):
+        return score_fn
+    if not callable(score_fn):
+        raise TypeError(
+            "score_fn must be a function of (score, head, q_position, k_position), got "
+            f"{type(score_fn).__name__}."
+        )
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, *[jnp.int32] * 3)]
+    with default_dtypes():
+        # Traced afresh, since it may read arrays that have changed, such as a module's weights.
+        traced, result = jax.make_jaxpr(functools.partial(score_fn), return_shape=True)(*scalars)
+    if getattr(result, "shape", None) != () or not jnp.issubdtype(result.dtype, jnp.floating):
+        raise TypeError(
+            f"score_fn must be elementwise, and give a float for each score, but for one score it "
+            f"returned {result}. To hide keys, return jnp.where(is_seen, score, -jnp.inf)."
+        )
+    heads = np.arange(q_heads, dtype=np.int32)
+    return ScoreFunction(Code.of(traced.jaxpr), heads, list(traced.consts))
 
 
 def _finite_number(name: str, value: Any) -> float:

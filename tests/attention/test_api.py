@@ -9,7 +9,7 @@ import pytest
 
 import pallas_kernels
 from pkvjax import Batch, KVPages, paged_attention
-from pkvjax.attention import dispatch
+from pkvjax.attention import dispatch, passes
 from tests.cases import BF16, DECODE, F32, FP8, Shape, make_case, typical_case
 
 Q = np.ones((2, 6, 16), np.float32)
@@ -81,7 +81,7 @@ def test_lists_and_numpy_scalars_are_accepted():
 @pytest.fixture
 def caught():
     """The warnings about the choice of implementation, starting from none given yet."""
-    dispatch._warn_once.cache_clear()
+    passes.warn_of_xla.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", "paged_attention")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from pkvjax import Batch
+from pkvjax import Batch, KVPages
 from tests.cases import Shape, make_case
 from tests.marks import quick_only
 
@@ -122,3 +122,33 @@ def test_random_garbage_after_a_valid_row(attend, mode):
     for _ in range(10):
         result = run(attend, case, tables=garbage(20), kv_lens=garbage(), q_lens=garbage())
         case.check(*result, tokens=case.tokens_of(0))
+
+
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("window", [None, 100])
+def test_garbage_does_not_change_the_gradients_of_a_valid_row(attending, backend, window):
+    case, rng = make_case(RAGGED, KV_LENS, MODES["ragged"][1]), np.random.default_rng(0)
+    own_pages, own_tokens = case.tables[0, :19], case.tokens_of(0)
+
+    def garbage(valid):
+        size = valid[1:].shape
+        values = rng.integers(-BIG, BIG, size) >> rng.integers(0, 31, size)
+        return np.int32([valid[0], *np.where(np.isin(values, own_pages), -1, values)])
+
+    @jax.jit
+    def gradients(*batch):
+        def forward(q, pool):
+            return traced(attend, RAGGED.max_q_len, window, q, KVPages(pool), *batch)[0]
+
+        d_q, d_pool = jax.vjp(forward, case.q, case.pool)[1](case.q)
+        return d_q[own_tokens].astype(float), d_pool[own_pages].astype(float)
+
+    with attending(backend) as attend:
+        batch = case.tables, case.kv_lens, case.q_lens
+        expected = gradients(*batch)
+        for _ in range(10):
+            # Other rows change how the forward pass splits this one, and so how it rounds.
+            for found, wanted in zip(gradients(*map(garbage, batch)), expected, strict=True):
+                np.testing.assert_allclose(
+                    found, wanted, atol=0.02 * abs(wanted).max(), equal_nan=False
+                )

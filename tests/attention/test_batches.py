@@ -125,3 +125,9 @@ def test_a_scan_over_stacked_queries_of_long_prompts(attend):
     )
     scanned = jax.jit(lambda qs, *args: jax.lax.map(lambda q: attend(q, *args), qs))
     case.check(scanned(np.stack([-case.q, case.q]), case.pages, case.batch)[1])
+
+
+@pytest.mark.parametrize("max_q_len", [1, 20])
+def test_padding_where_rows_are_too_short_to_split(attend_tiny, max_q_len):
+    shape = DECODE.but(tokens=50, max_q_len=max_q_len, kv_heads=1, max_kv_len=32)
+    make_case(shape, [30, 3], [max_q_len, 1]).verify(attend_tiny)

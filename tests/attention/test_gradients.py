@@ -1,5 +1,6 @@
-"""Gradients against those of dense attention, whichever implementation ran the forward pass."""
+"""Gradients against those of dense attention, on every implementation."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,37 +10,57 @@ import pytest
 
 from pkvjax import Batch, KVPages, paged_attention, write_kv
 from tests import oracle
-from tests.cases import DECODE, F32, RAGGED, Shape, every_option, make_case, typical_case
+from tests.cases import (
+    DECODE,
+    F32,
+    FP16,
+    RAGGED,
+    Shape,
+    every_option,
+    make_case,
+    random_case,
+    typical_case,
+)
 
 ARRAY_OPTIONS = ("scale", "alibi_slopes", "sinks")
 
 
 def cotangents(case):
     rng = np.random.default_rng(1)
-    d_out = rng.standard_normal(case.q.shape).astype(case.q.dtype)
+    d_out = rng.standard_normal(case.out_shape).astype(case.q.dtype)
     d_lse = rng.standard_normal(case.q.shape[:2]).astype(np.float32)
     d_out[case.q_lens.sum() :] = d_lse[case.q_lens.sum() :] = np.nan
     return d_out, d_lse
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _gradients(attend, static, batch, cotangents, *primals):
+    def forward(q, pages, arrays):
+        return attend(q, pages, batch, return_lse=True, **dict(static), **arrays)
+
+    return jax.vjp(forward, *primals)[1](cotangents)
+
+
 def paged_gradients(attend, case):
     arrays = {name: F32(case.options[name]) for name in ARRAY_OPTIONS if name in case.options}
-
-    @jax.jit
-    def gradients(q, pool, arrays, batch, cotangents):
-        def forward(q, pool, arrays):
-            return attend(q, KVPages(pool), batch, return_lse=True, **(case.options | arrays))
-
-        return jax.vjp(forward, q, pool, arrays)[1](cotangents)
-
-    d_q, d_pool, d_arrays = gradients(case.q, case.pool, arrays, case.batch, cotangents(case))
-    return {"q": d_q, "pool": d_pool, **d_arrays}
+    static = tuple(option for option in case.options.items() if option[0] not in arrays)
+    d_q, d_pages, d_arrays = _gradients(
+        attend, static, case.batch, cotangents(case), case.q, case.pages, arrays
+    )
+    return {"q": d_q, "pool": d_pages.data, **d_arrays}
 
 
 def check_gradients(case, actual):
     exact, plain = (
         oracle.gradients(
-            case.q, case.keys, case.values, case.q_lens, *cotangents(case), p, **case.options
+            case.q,
+            case.keys,
+            case.values,
+            case.q_lens,
+            *cotangents(case),
+            p,
+            **case.options,
+            **case.mask,
         )
         for p in (np.float64, case.q.dtype)
     )
@@ -49,16 +70,21 @@ def check_gradients(case, actual):
             (used,) = np.nonzero(d_kv.any(axis=(1, 2, 3)))
             page, offset = np.divmod(used, case.shape.page_size)
             np.add.at(expected["pool"], (table[page], slice(None), slice(None), offset), d_kv[used])
+        expected["pool"] = case.as_stored(expected["pool"])
     for name, gradient in actual.items():
         if name in ARRAY_OPTIONS:
             # Long sums that cancel, where one implementation's error says little of another's.
             error = 50 * float(jnp.finfo(case.q.dtype).eps) if case.q.dtype == F32 else 0.03
             atol = error * np.abs(exact[name]).max()
+            if name == "scale" and case.q.dtype != F32:
+                # This one number may cancel to nothing, so its terms are the measure of its error.
+                terms = np.nansum(exact["q"] * np.float64(case.q), axis=2) / case.options["scale"]
+                atol = 0.01 * np.linalg.norm(terms)
             np.testing.assert_allclose(gradient, exact[name], atol=atol, err_msg=name)
         else:
             oracle.assert_close(name, gradient, exact[name], plain[name])
     if "pool" in actual:
-        assert not np.asarray(actual["pool"])[np.isnan(case.pool)].any()
+        assert not np.asarray(actual["pool"])[np.isnan(case.pages.data)].any()
 
 
 def test_the_oracles_gradients_match_finite_differences():
@@ -131,3 +157,65 @@ def test_gradients_flow_through_write_kv():
     )
     expected = np.concatenate([*exact["kv"], np.zeros((2, 2, 2, 64))])
     np.testing.assert_allclose(np.stack(gradients(k, v, case.tables), 1), expected, atol=2e-5)
+
+
+TINY = Shape(rows=3, tokens=48, max_q_len=40, max_kv_len=256, kv_heads=1, group=3, page_size=64)
+
+
+@pytest.mark.parametrize("options", [{}, every_option(TINY, window=150)], ids=["plain", "options"])
+def test_a_page_that_several_rows_read_gets_their_sum(attend_tiny, options):
+    case = make_case(TINY, [150, 200, 0], [30, 9, 1], shared=[(1, 0, 2)], **options)
+    check_gradients(case, paged_gradients(attend_tiny, case))
+
+
+@pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.gpu)])
+def attend_on_hopper(request, attending):
+    """For cases that only the backward kernels tell apart."""
+    with attending(request.param) as attend:
+        yield attend
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_options"),
+    [
+        (RAGGED.but(head_dim=128), False),
+        (RAGGED.but(head_dim=128, group=1, page_size=256), True),
+        (RAGGED.but(head_dim=80, group=7, page_size=8, dtype=FP16), False),
+        (RAGGED.but(head_dim=16, group=71, kv_heads=1, page_size=128), False),
+        (RAGGED.but(head_dim=192, group=2, page_size=32), False),
+        (RAGGED.but(head_dim=256, group=2), True),
+    ],
+    ids=str,
+)
+def test_the_kernels_at_every_size(attend_on_hopper, shape, has_options):
+    options = every_option(shape) if has_options else {}
+    for case in (typical_case(shape, **options), random_case(shape, 0, **options)):
+        check_gradients(case, paged_gradients(attend_on_hopper, case))
+
+
+def with_scrambled_tables(case, seed):
+    """Rows read runs of a few pages in any order, at any position and some of them twice."""
+    rng, size = np.random.default_rng(seed), case.shape.page_size
+    pool = rng.standard_normal(case.pool.shape, np.float32).astype(case.pool.dtype)
+    jumps = rng.integers(0, 60, case.tables.shape) * (rng.random(case.tables.shape) < 0.15)
+    tables = np.int32(np.cumsum(1 + jumps, axis=1) % 60)
+    dense = [
+        np.float64(pool[table[np.arange(length) // size], :, :, np.arange(length) % size])
+        for table, length in zip(tables, case.kv_lens, strict=True)
+    ]
+    keys, values = ([kv[:, half] for kv in dense] for half in range(2))
+    return dataclasses.replace(case, pool=pool, tables=tables, keys=keys, values=values)
+
+
+@pytest.mark.parametrize("options", [{}, every_option(RAGGED)], ids=["plain", "options"])
+def test_any_sharing_of_pages_gives_the_sum_and_the_same_bits(attend_on_hopper, options):
+    forks = [(1, 0, 20), (2, 0, 20), (3, 2, 25), (5, 0, 3)]
+    lengths = [325, 400, 450, 470, 9, 60], [150, 40, 1, 70, 9, 30]
+    cases = [make_case(RAGGED, *lengths, shared=forks, poison=0, **options)]
+    cases += [with_scrambled_tables(random_case(RAGGED, n, **options), n) for n in range(3)]
+    for case in cases:
+        gradients = paged_gradients(attend_on_hopper, case)
+        check_gradients(case, gradients)
+        jax.tree.map(
+            np.testing.assert_array_equal, gradients, paged_gradients(attend_on_hopper, case)
+        )

@@ -4,38 +4,57 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pallas_kernels.attention.options import ScoreOptions
 from pkvjax import Batch, KVPages, paged_attention, write_kv
-from pkvjax.attention import dispatch
+from pkvjax.attention import passes
 from pkvjax.attention.xla import forward, tuning
 from pkvjax.attention.xla.items import fold_items
+from pkvjax.attention.xla.rows import find_work
 from tests.cases import DECODE, F32, RAGGED, Shape, make_case, typical_case
 
 attend = functools.partial(paged_attention, implementation="xla")
+OWN_PAGES = np.arange(64 * 8192).reshape(64, 8192)
 
 
 @functools.partial(jax.jit, static_argnames="window")
-def _count_scores(batch, window):
-    q = jax.ShapeDtypeStruct((batch.num_tokens, 32, 128), F32)
+def _count_scores_and_keys(batch, window):
+    q = jnp.zeros((batch.num_tokens, 32, 128), F32)
     pages = KVPages(jax.ShapeDtypeStruct((1, 2, 8, 16, 128), F32))
-    count = 0
-    for loop in tuning.choose_loops(q, pages, batch, window):
-        count = fold_items(lambda n, b: n + b.visible.size, count, pages, batch, window, loop)
-    return count
+    bundle_loop = tuning.choose_bundle_loop(q, pages, batch, window)
+    own, shared = find_work(q, pages, batch, ScoreOptions(window=window), bundle_loop)
+    loops = [(own, loop) for loop in tuning.choose_loops(q, pages, batch, window)]
+    counts = 0, 0
+
+    def add(counts, items):
+        return counts[0] + items.visible.size, counts[1] + items.key_is_used.sum()
+
+    for work, loop in loops + ([(shared, bundle_loop)] if shared else []):
+        counts = fold_items(add, counts, work, loop)
+    return counts
 
 
 def scores_computed(kv_lens, q_lens=None, window=None):
     """How many pairs of a token and a key the loops go through, with a table for 128k keys."""
-    return int(_count_scores(Batch.create(np.zeros((64, 8192), int), kv_lens, q_lens), window))
+    return int(_count_scores_and_keys(Batch.create(OWN_PAGES, kv_lens, q_lens), window)[0])
 
 
 def test_work_follows_the_real_lengths_however_skewed():
     for kv_lens in ([1000] * 64, [100_000] + [10] * 63):
         assert sum(kv_lens) <= scores_computed(kv_lens) <= 1.3 * sum(kv_lens)
+
+
+def test_two_levels_of_shared_prefixes_are_read_once_for_a_bundle():
+    tables = OWN_PAGES.copy()
+    tables[:, :200] = tables[::4, :200].repeat(4, axis=0)
+    tables[:, :100] = tables[0, :100]
+    _, keys = _count_scores_and_keys(Batch.create(tables, [3210] * 64), None)
+    assert keys == 64 // 16 * 1600 + 64 // 4 * 1600 + 64 * 10
 
 
 def test_work_follows_the_window():
@@ -55,7 +74,7 @@ def test_the_tiling_of_the_other_kind_of_device(monkeypatch):
     )
     # A new function, so that nothing traced with the usual tile sizes is reused.
     untraced = forward.attend.__wrapped__
-    monkeypatch.setattr(dispatch, "attend", jax.jit(lambda *args: untraced(*args)))
+    monkeypatch.setattr(passes, "attend", jax.jit(lambda *args: untraced(*args)))
     typical_case(RAGGED).verify(attend)
 
 

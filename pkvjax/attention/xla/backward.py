@@ -1,18 +1,16 @@
-"""The backward pass of paged attention, in XLA whichever implementation ran the forward pass.
+"""The backward pass of paged attention, in XLA.
 
 It keeps only the output and the log-sum-exp, and recomputes the scores item by item.
 """
 
-import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from pkvjax._sharding import varying_alike
-from pkvjax.attention.options import ScoreOptions
+from pallas_kernels.attention.options import ScoreOptions
 from pkvjax.attention.xla.items import (
     Items,
     fold_items,
@@ -21,76 +19,76 @@ from pkvjax.attention.xla.items import (
     matmul,
     score,
 )
+from pkvjax.attention.xla.rows import find_work
 from pkvjax.attention.xla.tuning import Loop, choose_loops
 from pkvjax.pages.batch import Batch
-from pkvjax.pages.pool import KVPages, with_data
+from pkvjax.pages.pool import Pool
 
 
-class _PerToken(NamedTuple):
-    q: Float[Array, "tokens h g d"]
-    d_out: Float[Array, "tokens h g d"]
-    lse: Float[Array, "tokens h g"]
+class Saved(NamedTuple):
+    """What a backward pass needs of the results and of their gradients."""
+
+    d_out: Float[Array, "tokens q_heads value_dim"]
+    lse: Float[Array, "tokens q_heads"]
     # The gradient of a logit is its probability times (d_out . value - baseline).
-    baseline: Float[Array, "tokens h g"]
+    baseline: Float[Array, "tokens q_heads"]
+
+    @classmethod
+    def of(cls, out: Array, lse: Array, d_out: Array, d_lse: Array) -> "Saved":
+        baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=-1) - d_lse
+        return cls(d_out, lse, jnp.where(lse != -jnp.inf, baseline, 0))
+
+    @property
+    def has_keys(self) -> Bool[Array, "tokens q_heads"]:
+        return self.lse != -jnp.inf
 
 
-class _Gradients(NamedTuple):
-    q: Float[Array, "tokens h g d"]
-    pool: Float[Array, "pages 2 h page_size d"] | None
-    options: ScoreOptions
+class Gradients(NamedTuple):
+    q: Float[Array, "tokens ... head_dim"]
+    pool: Float[Array, "pages ... page_size head_dim"] | None
+    options: ScoreOptions  # but for the sinks, whose gradient follows from `Saved` alone
 
 
-@functools.partial(jax.jit, static_argnames="wants_pool")
+@functools.partial(jax.jit, static_argnums=0)
 def backward(
-    q: Array,
-    pages: KVPages,
-    batch: Batch,
-    options: ScoreOptions,
-    out: Array,
-    lse: Array,
-    d_out: Array,
-    d_lse: Array,
-    *,
-    wants_pool: bool,
-) -> tuple[Array, KVPages | None, None, ScoreOptions]:
+    wants_pool: bool, q: Array, pages: Pool, batch: Batch, options: ScoreOptions, saved: Saved
+) -> Gradients:
     # Whatever padding tokens hold must not reach the gradients of the pool.
-    has_keys = lse != -jnp.inf
-    d_out = jnp.where(has_keys[..., None], d_out, 0)
-    baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=-1)
-    baseline -= jnp.where(has_keys, d_lse, 0)
-    lse = jnp.where(has_keys, lse, jnp.inf)
-    per_token = jax.tree.map(
-        lambda x: x.reshape(len(q), pages.num_kv_heads, -1, *x.shape[2:]),
-        _PerToken(jnp.where(has_keys[..., None], q, 0), d_out, lse, baseline),
-    )
+    rows = [jnp.where(saved.has_keys[..., None], x, 0) for x in (q, saved.d_out)]
+    per_token = [
+        x.reshape(len(q), pages.num_kv_heads, -1, *x.shape[2:])
+        for x in (*rows, jnp.where(saved.has_keys, saved.lse, jnp.inf), saved.baseline)
+    ]
 
     zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
-    grads = _Gradients(
-        zeros(per_token.q.shape),
+    grads = Gradients(
+        zeros(per_token[0].shape),
         zeros(pages.data.shape) if wants_pool else None,
-        jax.tree.map(lambda x: zeros(x.shape), options),
+        jax.tree.map(lambda x: zeros(x.shape), _only_floats(options)),
     )
-    grads = varying_alike(grads, per_token, pages, batch, options)
+    work, _ = find_work(q, pages, batch, options)
     for loop in choose_loops(q, pages, batch, options.window):
         step = functools.partial(_step, per_token, pages, options, loop)
-        grads = fold_items(step, grads, pages, batch, options.window, loop)
+        grads = fold_items(step, grads, work, loop)
 
-    d_options = grads.options
-    if options.sinks is not None:
-        d_sinks = -(jnp.exp(options.sinks[None] - lse) * baseline).sum(axis=0)
-        d_options = dataclasses.replace(d_options, sinks=d_sinks)
-    d_pages = None if grads.pool is None else with_data(pages, grads.pool.astype(pages.dtype))
-    return grads.q.reshape(q.shape).astype(q.dtype), d_pages, None, d_options
+    d_pool = None if grads.pool is None else grads.pool.astype(pages.dtype)
+    d_options = jax.tree.map(lambda d, x: d.astype(x.dtype), grads.options, _only_floats(options))
+    return Gradients(grads.q.reshape(q.shape).astype(q.dtype), d_pool, d_options)
+
+
+def _only_floats(tree: Any) -> Any:
+    """A `score_fn` may close over integers, which have no gradient."""
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree)
 
 
 def _step(
-    per_token: _PerToken,
-    pages: KVPages,
+    per_token: list[Float[Array, "tokens h g ..."]],
+    pages: Pool,
     options: ScoreOptions,
     loop: Loop,
-    grads: _Gradients,
+    grads: Gradients,
     items: Items,
-) -> _Gradients:
+) -> Gradients:
     q, d_out, lse, baseline = (load_tokens(x, items) for x in per_token)
     q, d_out = q.astype(loop.dtype), d_out.astype(loop.dtype)
     k, v = load_pages(pages, items, loop.dtype)
@@ -110,13 +108,14 @@ def _step(
     if d_pool is not None:
         d_k = matmul("bhtgk,bhtgd->bhkd", d_qk, q)
         d_v = matmul("bhtgk,bhtgd->bhkd", probs, d_out)
-        d_kv = jnp.where(items.key_is_used[:, None, None, :, None], jnp.stack([d_k, d_v], 1), 0)
-        d_kv = d_kv.reshape(*d_kv.shape[:3], loop.pages, pages.page_size, pages.head_dim)
+        is_used = jnp.expand_dims(items.key_is_used, (*range(1, d_pool.ndim - 2), -1))
+        d_kv = jnp.where(is_used, pages._join_gradients(d_k, d_v), 0)
+        d_kv = d_kv.reshape(*d_kv.shape[:-2], loop.pages, pages.page_size, pages.head_dim)
         d_pool = d_pool.at[items.page_ids].add(
-            jnp.moveaxis(d_kv, 3, 1), mode="drop", wrap_negative_indices=False
+            jnp.moveaxis(d_kv, -3, 1), mode="drop", wrap_negative_indices=False
         )
-    return _Gradients(
+    return Gradients(
         grads.q.at[items.token_ids].add(d_q.swapaxes(1, 2), mode="drop"),
         d_pool,
-        jax.tree.map(jnp.add, grads.options, d_options),
+        jax.tree.map(lambda x, d: x + d.astype(x.dtype), grads.options, _only_floats(d_options)),
     )

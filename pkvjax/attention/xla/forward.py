@@ -1,14 +1,15 @@
 """Paged attention in plain XLA: an online softmax over the work items of `items.py`."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pkvjax._sharding import varying_alike
-from pkvjax.attention.options import ScoreOptions
+from pallas_kernels.attention.options import ScoreOptions
+from pkvjax.attention.merge import merge_attention, with_sinks
 from pkvjax.attention.xla.items import (
     Items,
     fold_items,
@@ -17,9 +18,10 @@ from pkvjax.attention.xla.items import (
     matmul,
     score,
 )
-from pkvjax.attention.xla.tuning import Loop, choose_loops
+from pkvjax.attention.xla.rows import Work, find_work
+from pkvjax.attention.xla.tuning import Loop, choose_bundle_loop, choose_loops
 from pkvjax.pages.batch import Batch
-from pkvjax.pages.pool import KVPages
+from pkvjax.pages.pool import Pool
 
 # Stands for the largest of no logits. Unlike -inf, it can be subtracted from itself.
 _LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -42,40 +44,50 @@ class _State(NamedTuple):
 
 @jax.jit
 def attend(
-    q: Float[Array, "tokens q_heads head_dim"], pages: KVPages, batch: Batch, options: ScoreOptions
-) -> tuple[Float[Array, "tokens q_heads head_dim"], Float[Array, "tokens q_heads"]]:
+    q: Float[Array, "tokens q_heads head_dim"], pages: Pool, batch: Batch, options: ScoreOptions
+) -> tuple[Float[Array, "tokens q_heads value_dim"], Float[Array, "tokens q_heads"]]:
     """Returns the output and the log-sum-exp. The arguments are checked and not empty."""
+    bundle_loop = choose_bundle_loop(q, pages, batch, options.window)
+    own, shared = find_work(q, pages, batch, options, bundle_loop)
+    out, lse = _run_loops(q, pages, options, own, choose_loops(q, pages, batch, options.window))
+    if shared is not None and bundle_loop is not None:
+        levels = shared.problem.tokens // len(q)
+        results = _run_loops(jnp.tile(q, (levels, 1, 1)), pages, options, shared, [bundle_loop])
+        for level in zip(*(jnp.split(x, levels) for x in results), strict=True):
+            out, lse = merge_attention(out, lse, *level)
+
+    if options.sinks is not None:
+        out, lse = with_sinks(out, lse, options.sinks)
+    return jnp.where(lse[..., None] == -jnp.inf, 0, out).astype(q.dtype), lse
+
+
+def _run_loops(
+    q: Array, pages: Pool, options: ScoreOptions, work: Work, loops: Sequence[Loop]
+) -> tuple[Float[Array, "tokens q_heads value_dim"], Float[Array, "tokens q_heads"]]:
+    """In float32 and without sinks. Where a token has no keys, the output may be anything."""
     grouped = q.reshape(len(q), pages.num_kv_heads, -1, pages.head_dim)
-    _, heads, group, head_dim = grouped.shape
+    (_, heads, group, _), value_dim = grouped.shape, pages._value_dim
     full = functools.partial(jnp.full, dtype=jnp.float32)
     # Starting from q rather than zeros stops XLA from allocating every layer's output up front.
-    out, lse = grouped.astype(jnp.float32), full(grouped.shape[:-1], -jnp.inf)
-    for loop in choose_loops(q, pages, batch, options.window):
+    out, lse = grouped[..., :value_dim].astype(jnp.float32), full(grouped.shape[:-1], -jnp.inf)
+    for loop in loops:
         shape = (1, heads, loop.tokens, group)
         nothing = _Partial(
             jnp.full(1, -1, jnp.int32),
             full(shape, _LOWEST),
             full(shape, 0),
-            full((*shape, head_dim), 0),
+            full((*shape, value_dim), 0),
         )
         step = functools.partial(_step, grouped, pages, options, loop)
-        state = varying_alike(_State(out, lse, nothing), q, pages, batch, options)
-        out, lse, _ = fold_items(step, state, pages, batch, options.window, loop)
-
+        out, lse, _ = fold_items(step, _State(out, lse, nothing), work, loop)
     if pages.v_scale is not None:
         out *= pages.v_scale[None, :, None, None]
-    out, lse = out.reshape(q.shape), lse.reshape(q.shape[:2])
-    has_keys = lse != -jnp.inf
-    if options.sinks is not None:
-        with_sink = jnp.logaddexp(lse, options.sinks[None])
-        out *= jnp.exp(lse - with_sink)[..., None]
-        lse = jnp.where(has_keys, with_sink, lse)
-    return jnp.where(has_keys[..., None], out, 0).astype(q.dtype), lse
+    return out.reshape(*q.shape[:2], value_dim), lse.reshape(q.shape[:2])
 
 
 def _step(
     q: Float[Array, "tokens h g d"],
-    pages: KVPages,
+    pages: Pool,
     options: ScoreOptions,
     loop: Loop,
     state: _State,

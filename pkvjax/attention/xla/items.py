@@ -1,12 +1,12 @@
 """Cuts a ragged batch into work items, for the XLA forward and backward passes.
 
-A *tile* is a few consecutive new tokens of one row, and a *chunk* is a few consecutive pages of
-that row. An *item* pairs a tile with one chunk that it can see. The items are numbered on the
+A *tile* is a few consecutive new tokens of one row or bundle, and a *chunk* is a few consecutive
+of its pages. An *item* pairs a tile with one chunk that it can see. The items are numbered on the
 device, tile by tile, and a loop takes a fixed number of them at each step. So the work follows
 the real lengths however skewed they are, and memory follows the size of one step.
 
 Axes: b runs over the items of a step, h is a KV head, t a token, g a query head of its group, k a
-key, and d head_dim.
+key, and d head_dim or, for values, the pool's size of a value.
 """
 
 import dataclasses
@@ -17,11 +17,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pkvjax._sharding import varying_alike
-from pkvjax.attention.options import ScoreOptions
+from pallas_kernels.attention import mask
+from pallas_kernels.attention.options import ScoreOptions
+from pallas_kernels.attention.schedule.rows import take
+from pallas_kernels.attention.score_function import ScoreFunction
+from pallas_kernels.common.integers import locate
+from pallas_kernels.common.modes import default_dtypes
+from pkvjax.attention.xla.rows import Work
 from pkvjax.attention.xla.tuning import Loop
-from pkvjax.pages.batch import Batch, count_ended, ragged_indices
-from pkvjax.pages.pool import KVPages
+from pkvjax.pages.batch import ragged_indices
+from pkvjax.pages.pool import Pool, with_data
 
 Carry = TypeVar("Carry")
 
@@ -35,7 +40,8 @@ class Items:
     token_ids: Int[Array, "b t"]
     page_ids: Int[Array, "b chunk"]
     key_is_used: Bool[Array, "b k"]
-    distance: Int[Array, "b t k"]  # key position - query position
+    q_position: Int[Array, "b t"]
+    k_position: Int[Array, "b t k"]
     visible: Bool[Array, "b t k"]
 
 
@@ -43,7 +49,7 @@ class _Tiles(NamedTuple):
     row: Int[Array, " tiles"]
     first_token: Int[Array, " tiles"]
     size: Int[Array, " tiles"]
-    first_position: Int[Array, " tiles"]
+    prefix: Int[Array, " tiles"]
     first_key: Int[Array, " tiles"]
     last_key: Int[Array, " tiles"]
     first_item: Int[Array, " tiles"]
@@ -53,51 +59,42 @@ class _Tiles(NamedTuple):
 def fold_items(
     step: Callable[[Carry, Items], Carry],
     carry: Carry,
-    pages: KVPages,
-    batch: Batch,
-    window: int | None,
+    work: Work,
     loop: Loop,
 ) -> Carry:
-    """Runs `step` over all items of the rows that `tiling` takes, in order."""
-    tiles = _cut_tiles(batch, pages.page_size, window, loop)
+    """Runs `step` over all items of the rows that `loop` takes, in order."""
+    tiles = _cut_tiles(work, loop)
     table = jnp.stack(tiles, axis=1)
 
     def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         start, carry = state
         ids = start + jnp.arange(loop.items, dtype=jnp.int32)
-        tile = count_ended(tiles.end_item, ids, "compare_all")
+        tile = locate(tiles.end_item, ids)
         chosen = _Tiles(*jnp.take(table, tile, axis=0, mode="clip").T)
-        items = _describe(ids, tile, chosen, pages, batch, window, loop)
+        items = _describe(ids, tile, chosen, work, loop)
         return start + loop.items, step(carry, items)
 
     num_items = tiles.end_item[-1]
-    start = varying_alike((jnp.int32(0), carry), num_items)
-    return jax.lax.while_loop(lambda state: state[0] < num_items, body, start)[1]
+    return jax.lax.while_loop(lambda state: state[0] < num_items, body, (jnp.int32(0), carry))[1]
 
 
-def _cut_tiles(batch: Batch, page_size: int, window: int | None, loop: Loop) -> _Tiles:
-    q_lens = jnp.maximum(batch.q_lens, 0)
-    prefix_lens = jnp.maximum(batch.kv_lens, 0) - q_lens
-    q_lens = jnp.minimum(q_lens, batch.num_tokens)
-    starts = jnp.cumsum(q_lens, dtype=jnp.int32) - q_lens
-    # Cutting an overlong row short keeps it from using up the tiles of the rows after it.
-    q_lens = jnp.minimum(q_lens, batch.max_q_len)
-    q_lens = jnp.where((loop.shortest <= q_lens) & (q_lens <= loop.longest), q_lens, 0)
-
-    row, index, is_real = ragged_indices(-(-q_lens // loop.tokens), loop.max_tiles)
-    offset = index * loop.tokens
-    size = jnp.minimum(q_lens[row] - offset, loop.tokens)
-    first_position = prefix_lens[row] + offset
-    first_key = jnp.maximum(first_position, window - 1) - (window - 1) if window else 0 * row
-    last_key = jnp.minimum(first_position + size, batch.block_tables.shape[1] * page_size) - 1
+def _cut_tiles(work: Work, loop: Loop) -> _Tiles:
+    rows, page_size = work.rows, work.problem.page_size
+    is_taken = (loop.shortest <= rows.queries) & (rows.queries <= loop.longest)
+    counts = jnp.where(is_taken, -(-rows.queries // loop.tokens), 0)
+    row, index, is_real = ragged_indices(counts, loop.max_tiles)
+    rows, offset = rows.take(row), index * loop.tokens
+    size = jnp.minimum(rows.queries - offset, loop.tokens)
+    first_key, stop = rows.keys_seen(work.problem, work.sight, offset, size, loop.tokens)
+    last_key = stop - 1
     num_chunks = (last_key // page_size - first_key // page_size) // loop.pages + 1
     num_chunks = jnp.where(is_real & (first_key <= last_key), num_chunks, 0)
     end_item = jnp.cumsum(num_chunks, dtype=jnp.int32)
     return _Tiles(
-        row=row,
-        first_token=starts[row] + offset,
+        row=rows.row,
+        first_token=rows.first_token + offset,
         size=size,
-        first_position=first_position,
+        prefix=rows.prefix,
         first_key=first_key,
         last_key=last_key,
         first_item=end_item - num_chunks,
@@ -109,37 +106,56 @@ def _describe(
     ids: Array,
     tile: Array,
     tiles: _Tiles,
-    pages: KVPages,
-    batch: Batch,
-    window: int | None,
+    work: Work,
     loop: Loop,
 ) -> Items:
     def count_from(first: Array, size: int) -> Array:
         return first[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
 
-    is_real = (ids < tiles.end_item)[:, None]
+    page_size, is_real = work.problem.page_size, (ids < tiles.end_item)[:, None]
     token_ids = count_from(tiles.first_token, loop.tokens)
     has_token = is_real & (token_ids < (tiles.first_token + tiles.size)[:, None])
 
-    first_column = tiles.first_key // pages.page_size + (ids - tiles.first_item) * loop.pages
+    first_column = tiles.first_key // page_size + (ids - tiles.first_item) * loop.pages
     columns = count_from(first_column, loop.pages)
-    page_ids = batch.block_tables.at[tiles.row[:, None], columns].get(mode="clip")
-    keys = count_from(first_column * pages.page_size, loop.pages * pages.page_size)
+    page_ids = work.block_tables.at[tiles.row[:, None], columns].get(mode="clip")
+    keys = count_from(first_column * page_size, loop.pages * page_size)
     key_is_used = is_real & (tiles.first_key[:, None] <= keys) & (keys <= tiles.last_key[:, None])
 
-    distance = keys[:, None, :] - count_from(tiles.first_position, loop.tokens)[:, :, None]
-    visible = has_token[:, :, None] & key_is_used[:, None, :] & (distance <= 0)
-    if window:
-        visible &= distance > -window
+    q_position, k_position, is_seen = _look(work, token_ids, keys, tiles.prefix)
+    visible = has_token[:, :, None] & key_is_used[:, None, :] & is_seen
     return Items(
         tile=tile,
         ends_tile=ids == tiles.end_item - 1,
-        token_ids=jnp.where(has_token, token_ids, batch.num_tokens),
+        token_ids=jnp.where(has_token, token_ids, work.problem.tokens),
         page_ids=page_ids,
         key_is_used=key_is_used,
-        distance=distance,
+        q_position=q_position,
+        k_position=k_position,
         visible=visible,
     )
+
+
+def _look(
+    work: Work, tokens: Int[Array, "b t"], keys: Int[Array, "b k"], prefix: Int[Array, " b"]
+) -> tuple[Int[Array, "b t"], Int[Array, "b t k"], Bool[Array, "b t k"]]:
+    """The positions of the queries and of the keys, and whether each query sees each key."""
+    sight, words = work.sight, work.problem.tree_words
+    position = take(sight.positions, tokens)
+    k_position = jnp.broadcast_to(keys[:, None], (*tokens.shape, keys.shape[1]))
+    if work.problem.has_ranges:
+        start, stop = take(sight.starts, tokens), take(sight.stops, tokens)
+    else:
+        start, stop = mask.window_start(position, work.problem.window), position + 1
+    is_seen = jnp.bool_(True)
+    if words:
+        node = k_position - prefix[:, None, None]
+        entry = tokens[:, :, None] * words + jnp.clip(mask.word_of(node), 0, words - 1)
+        word = take(sight.ancestors, entry)
+        is_seen = mask.is_ancestor(node, word)
+        k_position = prefix[:, None, None] + mask.node_depth(node, word, take(sight.depths, entry))
+    is_seen &= (start[:, :, None] <= k_position) & (k_position < stop[:, :, None])
+    return position, k_position, is_seen
 
 
 def load_tokens(x: Float[Array, "tokens h ..."], items: Items) -> Float[Array, "b h t ..."]:
@@ -148,26 +164,16 @@ def load_tokens(x: Float[Array, "tokens h ..."], items: Items) -> Float[Array, "
 
 
 def load_pages(
-    pages: KVPages, items: Items, dtype: Any
+    pages: Pool, items: Items, dtype: Any
 ) -> tuple[Float[Array, "b h k d"], Float[Array, "b h k d"]]:
     """Each item's keys and values, unscaled, with zeros in the slots that its tile cannot see."""
     # Without the barrier XLA's CPU back end widens the whole of a narrow pool ahead of the loop.
     data, page_ids = jax.lax.optimization_barrier((pages.data, items.page_ids))
 
-    def load(half: int) -> Array:
-        chunks = jax.lax.gather(
-            data,
-            jnp.stack([page_ids, jnp.full_like(page_ids, half)], axis=-1),
-            jax.lax.GatherDimensionNumbers(
-                offset_dims=(1, 3, 4), collapsed_slice_dims=(0, 1), start_index_map=(0, 1)
-            ),
-            slice_sizes=(1, 1, *data.shape[2:]),
-            mode="clip",
-        )
-        chunks = chunks.reshape(len(page_ids), pages.num_kv_heads, -1, pages.head_dim)
+    def prepare(chunks: Array) -> Array:
         return jnp.where(items.key_is_used[:, None, :, None], chunks.astype(dtype), 0)
 
-    return load(0), load(1)
+    return with_data(pages, data)._load(page_ids, prepare)
 
 
 def matmul(spec: str, a: Array, b: Array) -> Array:
@@ -179,7 +185,7 @@ def matmul(spec: str, a: Array, b: Array) -> Array:
 
 
 def score(
-    qk: Float[Array, "b h t g k"], options: ScoreOptions, pages: KVPages, items: Items
+    qk: Float[Array, "b h t g k"], options: ScoreOptions, pages: Pool, items: Items
 ) -> Float[Array, "b h t g k"]:
     """Turns q.k into logits, which are -inf where the key is not visible."""
     scores = qk * options.scale
@@ -189,5 +195,24 @@ def score(
         scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
     if options.alibi_slopes is not None:
         slopes = options.alibi_slopes.reshape(1, pages.num_kv_heads, 1, -1, 1)
-        scores += slopes * items.distance[:, None, :, None, :].astype(jnp.float32)
+        distance = items.k_position - items.q_position[:, :, None]
+        scores += slopes * distance[:, None, :, None, :].astype(jnp.float32)
+    if options.score_fn is not None:
+        scores = _apply(options.score_fn, scores, items)
     return jnp.where(items.visible[:, None, :, None, :], scores, -jnp.inf)
+
+
+def _apply(
+    score_fn: ScoreFunction, scores: Float[Array, "b h t g k"], items: Items
+) -> Float[Array, "b h t g k"]:
+    # The function may be NaN where a key is hidden, which would spoil its gradients. So it is given
+    # the query's own position there.
+    q_position = jnp.maximum(items.q_position, 0)
+    k_position = jnp.where(items.visible, items.k_position, q_position[:, :, None])
+    over_keys = jax.vmap(score_fn, (0, None, None, 0))
+    over_group = jax.vmap(over_keys, (0, 0, None, None))
+    over_tokens = jax.vmap(over_group, (0, None, 0, 0))
+    over_items = jax.vmap(jax.vmap(over_tokens, (0, 0, None, None)), (0, None, 0, 0))
+    with default_dtypes():
+        heads = score_fn.heads.reshape(scores.shape[1], -1)
+        return over_items(scores, heads, q_position, k_position)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.attention.tuning import PREFIX_LEVELS
 from pkvjax.pages.batch import Batch
-from pkvjax.pages.pool import FP8, KVPages
+from pkvjax.pages.pool import FP8, Pool
 
 
 class Loop(NamedTuple):
@@ -37,16 +38,15 @@ _ACCELERATOR = _Budget(512, 256, 512, 2**25, 64, 32, True)
 
 # A row that would fill this fraction of a tile, or less, is cheaper a token at a time.
 _MIN_TILE_FILL = 1 / 16
+# On a CPU a tile of this many tokens takes about one and a half times as long as a tile of one.
+_BUNDLE_TOKENS = 16
 
 
-def choose_loops(
-    q: jax.Array, pages: KVPages, batch: Batch, window: int | None
-) -> tuple[Loop, ...]:
+def choose_loops(q: jax.Array, pages: Pool, batch: Batch, window: int | None) -> tuple[Loop, ...]:
     """The loops that between them take every row: one, or two if decode rows may be mixed in."""
-    budget = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
-    rows, width = batch.block_tables.shape
+    # Gaps between key ranges may cut a row at any token.
+    rows = len(batch.q_lens) if batch._mask.key_range is None else batch.num_tokens
     group = q.shape[1] // pages.num_kv_heads
-    narrow = budget.has_narrow_matmul and pages.dtype in (q.dtype, FP8)
 
     def loop(shortest: int, longest: int, tokens: int) -> Loop:
         max_tiles = min(
@@ -54,22 +54,50 @@ def choose_loops(
             batch.num_tokens // shortest,
             batch.num_tokens // tokens + rows,
         )
-        reach = width
-        if window is not None:
-            reach = min(width, -(-(window + tokens - 2) // pages.page_size) + 1)
-        keys = budget.decode_keys if tokens == 1 else budget.prefill_keys
-        chunk = min(max(keys // pages.page_size, 1), reach)
-        per_key = pages.num_kv_heads * (2 * pages.head_dim + tokens * group)
-        items = min(
-            max(budget.step_elements // (chunk * pages.page_size * per_key), 1),
-            budget.step_items,
-            max_tiles * min(-(-reach // chunk), budget.items_per_tile),
-        )
-        dtype = q.dtype if narrow else jnp.dtype(jnp.float32)
-        return Loop(shortest, longest, tokens, chunk, items, max_tiles, dtype)
+        keys = _budget().decode_keys if tokens == 1 else _budget().prefill_keys
+        return _loop(q, pages, batch, window, (shortest, longest), tokens, keys, max_tiles)
 
-    tokens = min(max(budget.tile_queries // group, 1), batch.max_q_len)
+    tokens = min(max(_budget().tile_queries // group, 1), batch.max_q_len)
     short = int(tokens * _MIN_TILE_FILL)
     if rows == 1 or short == 0:
         return (loop(1, batch.max_q_len, tokens),)
     return loop(1, short, 1), loop(short + 1, batch.max_q_len, tokens)
+
+
+def choose_bundle_loop(q: jax.Array, pages: Pool, batch: Batch, window: int | None) -> Loop | None:
+    """The loop over shared prefixes, one tile to a bundle, if it may repay its compiling."""
+    (rows, width), keys = batch.block_tables.shape, _budget().prefill_keys
+    capacity = min(_BUNDLE_TOKENS // batch.max_q_len, rows)
+    if capacity < 2 or batch._mask.key_range is not None or width * pages.page_size <= keys:
+        return None
+    tokens, max_tiles = capacity * batch.max_q_len, PREFIX_LEVELS * (rows // 2)
+    return _loop(q, pages, batch, window, (1, tokens), tokens, keys, max_tiles)
+
+
+def _budget() -> _Budget:
+    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+
+
+def _loop(
+    q: jax.Array,
+    pages: Pool,
+    batch: Batch,
+    window: int | None,
+    lengths: tuple[int, int],
+    tokens: int,
+    keys: int,
+    max_tiles: int,
+) -> Loop:
+    budget, reach = _budget(), batch.block_tables.shape[1]
+    if window is not None:
+        reach = min(reach, -(-(window + tokens - 2) // pages.page_size) + 1)
+    chunk = min(max(keys // pages.page_size, 1), reach)
+    per_key = pages.num_kv_heads * (pages.head_dim + pages._value_dim) + tokens * q.shape[1]
+    items = min(
+        max(budget.step_elements // (chunk * pages.page_size * per_key), 1),
+        budget.step_items,
+        max_tiles * min(-(-reach // chunk), budget.items_per_tile),
+    )
+    is_narrow = budget.has_narrow_matmul and pages.dtype in (q.dtype, FP8)
+    dtype = q.dtype if is_narrow else jnp.dtype(jnp.float32)
+    return Loop(*lengths, tokens, chunk, items, max_tiles, dtype)
