@@ -1,23 +1,29 @@
 """Streaming weights out of safetensors files."""
 
 import dataclasses
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from pkvjax.hub import mxfp4
 from pkvjax.hub.files import weight_files
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 _DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
-# Frequencies that older releases saved beside the weights, and the vision part of Gemma 3.
-_IGNORED = re.compile(r".*\.rotary_emb\.inv_freq$|(model\.)?(vision_tower|multi_modal_projector)\.")
+DTYPE_CODES = {jnp.dtype(dtype): code for code, dtype in _DTYPES.items()}
+# Frequencies that older releases saved beside the weights, and Gemma's parts for images and sound.
+_IGNORED = re.compile(
+    r".*\.rotary_emb\.inv_freq$"
+    r"|(model\.)?((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\."
+)
 _CHUNK_ELEMENTS = 1 << 21
 
 
@@ -29,51 +35,66 @@ class _Tensor:
     dtype: str
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """A few rows at a time. A mapped file stays in memory until closed, hence the reopening."""
+        """A few rows at a time."""
         step = max(_CHUNK_ELEMENTS // math.prod(self.shape[1:]), 1)
         for start in range(0, self.shape[0], step):
-            with safe_open(self.file, framework="numpy") as file:
-                yield file.get_slice(self.name)[start : min(start + step, self.shape[0])]
+            yield self.read(slice(start, min(start + step, self.shape[0])))
+
+    def read(self, rows: slice) -> np.ndarray:
+        # A mapped file stays in memory until closed, hence the reopening.
+        with safe_open(self.file, framework="numpy") as file:
+            return file.get_slice(self.name)[rows]
 
 
-class Checkpoint:
-    """The tensors in a folder. Opening it reads the files' headers and nothing more."""
+@dataclasses.dataclass(frozen=True)
+class _Expanded(_Tensor):
+    """Experts in MXFP4, as the tensor [experts, inputs, outputs] that they stand for."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    blocks: _Tensor
+    scales: _Tensor
+
+    def read(self, rows: slice) -> np.ndarray:
+        return mxfp4.expand(self.blocks.read(rows), self.scales.read(rows)).mT
+
+
+class TensorFiles:
+    """The tensors in some files. Opening them reads their headers and nothing more.
+
+    `rename` gives the name by which a tensor is known here.
+    """
+
+    def __init__(self, files: Iterable[Path], rename: Callable[[str], str]) -> None:
         self._tensors: dict[str, _Tensor] = {}
-        for file in weight_files(folder):
+        for file in files:
             for tensor in _read_header(file):
-                name = _text_model_name(tensor.name)
+                name = rename(tensor.name)
                 if name in self._tensors:
                     other = self._tensors[name].file
                     raise ValueError(f"{name} is both in {other} and in {file}")
                 if not _IGNORED.match(name):
                     self._tensors[name] = tensor
 
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the largest tensor, since norms are sometimes kept in float32."""
-        largest = max(self._tensors.values(), key=lambda tensor: math.prod(tensor.shape))
-        return jnp.dtype(_DTYPES[largest.dtype])
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise unless the checkpoint holds exactly these tensors."""
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def chunks(self, name: str) -> Iterator[np.ndarray]:
+        """The rows of a tensor, a few at a time."""
+        return self._tensors[name].chunks()
+
+    def check_dtypes(self) -> None:
         for name, tensor in self._tensors.items():
             if tensor.dtype not in _DTYPES:
                 raise ValueError(
                     f"{tensor.file}: {name} has dtype {tensor.dtype}. Quantized checkpoints are "
                     "not supported; load one with float32, bfloat16 or float16 weights"
                 )
-        if HEAD not in shapes:
-            self._drop_tied_head()
+
+    def differences(self, shapes: Mapping[str, tuple[int, ...]]) -> str:
+        """How the tensors differ from those of `shapes`, which is empty if they do not."""
         found = self._tensors
-        if HEAD in shapes and HEAD not in found:
-            raise ValueError(
-                f"the weights in {self._folder} have no output head; missing: {HEAD}. Save the "
-                "model with AutoModelForCausalLM, or if it shares its embeddings with the head, "
-                "set tie_word_embeddings to true in config.json"
-            )
         problems = {
             "missing": [name for name in shapes if name not in found],
             "unused": [name for name in found if name not in shapes],
@@ -83,15 +104,75 @@ class Checkpoint:
                 if name in found and found[name].shape != shape
             ],
         }
-        if report := [f"{kind}: {_first_few(names)}" for kind, names in problems.items() if names]:
+        return "; ".join(f"{kind}: {_first_few(some)}" for kind, some in problems.items() if some)
+
+
+class Checkpoint(TensorFiles):
+    """The weights in a model's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(weight_files(folder), text_model_name)
+        self._folder = folder
+        for name in [name for name in self if name.endswith("_proj_blocks")]:
+            self._expand(name.removesuffix("_blocks"))
+
+    def _expand(self, name: str) -> None:
+        blocks, scales = (self._tensors.pop(f"{name}_{x}", None) for x in ("blocks", "scales"))
+        assert blocks is not None
+        if scales is None:
+            raise ValueError(f"{blocks.file} has {name}_blocks, but {name}_scales is missing")
+        fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, mxfp4.BLOCK // 2)
+        if not fits or {blocks.dtype, scales.dtype} != {"U8"}:
             raise ValueError(
-                f"the weights in {self._folder} do not fit its config.json; {'; '.join(report)}. "
+                f"{blocks.file}: the blocks of {name} are {blocks.dtype}{list(blocks.shape)} and "
+                f"its scales {scales.dtype}{list(scales.shape)}, but MXFP4 has "
+                "U8[experts, outputs, n, 16] and U8[experts, outputs, n]. Download it again"
+            )
+        experts, outputs, count = scales.shape
+        shape = experts, count * mxfp4.BLOCK, outputs
+        self._tensors[name] = _Expanded(blocks.file, name, shape, "BF16", blocks, scales)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the largest tensor, since norms are sometimes kept in float32."""
+        largest = max(self._tensors.values(), key=lambda tensor: math.prod(tensor.shape))
+        return jnp.dtype(_DTYPES[largest.dtype])
+
+    def drop_keys_and_values(self, layer: int) -> None:
+        """A layer that borrows them may still have been saved with their weights."""
+        for part in (
+            "k_proj.weight",
+            "k_proj.bias",
+            "v_proj.weight",
+            "v_proj.bias",
+            "k_norm.weight",
+        ):
+            self._tensors.pop(f"model.layers.{layer}.self_attn.{part}", None)
+
+    def drop_prediction_layers(self, first: int) -> None:
+        """DeepSeek-V3 has layers after its last that only drafted further tokens in training."""
+        for layer in itertools.count(first):
+            prefix = f"model.layers.{layer}."
+            if f"{prefix}eh_proj.weight" not in self:
+                break
+            self._tensors = {n: x for n, x in self._tensors.items() if not n.startswith(prefix)}
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise unless the checkpoint holds exactly these tensors."""
+        self.check_dtypes()
+        if HEAD not in shapes:
+            self._drop_tied_head()
+        elif HEAD not in self:
+            raise ValueError(
+                f"the weights in {self._folder} have no output head; missing: {HEAD}. Save the "
+                "model with AutoModelForCausalLM, or if it shares its embeddings with the head, "
+                "set tie_word_embeddings to true in config.json"
+            )
+        if differences := self.differences(shapes):
+            raise ValueError(
+                f"the weights in {self._folder} do not fit its config.json; {differences}. "
                 "Check its head_dim, head and layer counts, sizes and tie_word_embeddings"
             )
-
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
-        """The rows of a tensor, a few at a time."""
-        return self._tensors[name].chunks()
 
     def _drop_tied_head(self) -> None:
         """Tied embeddings may be saved under either name, or both."""
@@ -125,7 +206,7 @@ def _read_header(file: Path) -> list[_Tensor]:
         ) from error
 
 
-def _text_model_name(name: str) -> str:
+def text_model_name(name: str) -> str:
     """A tensor's name without the prefix that a multimodal checkpoint gives its text model."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 

@@ -22,7 +22,7 @@ _NESTED = ("text_config", "llm_config", "language_config")
 # Said once for a whole multimodal model, and true of its decoder too.
 _INHERITED = ("dtype", "torch_dtype", "quantization_config", "is_encoder_decoder")
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads")
-_MAX_LAYERS = 10_000
+MAX_LAYERS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +70,11 @@ class Config:
         if value not in (None, False, True):
             raise self.error(f"{name} must be true or false, got {value!r}")
         return default if value is None else bool(value)
+
+    def holds_throughout(self, flag: str, default: bool = False) -> bool:
+        """A multimodal model's own config can turn a flag of its decoder off too."""
+        outer = dataclasses.replace(self, fields=self.outer)
+        return self.flag(flag, default) and outer.flag(flag, default=True)
 
     def section(self, name: str) -> "Config":
         """The object under `name`, which is empty if there is none."""
@@ -135,6 +140,8 @@ def _decoder_fields(config: Config) -> dict[str, Any]:
         raise config.error(f"model_type must be a string, got {model_type!r}")
     if model_type == "mistral" and fields.get("layer_types"):
         model_type = fields["model_type"] = "ministral"  # as transformers reads such a file
+    if model_type == "kimi_k2":
+        model_type = fields["model_type"] = "deepseek_v3"  # whose code it names as its own
     nested = config.find(*_NESTED)
     decoder = config.section(nested) if nested else config
     _check_sizes(decoder)
@@ -157,8 +164,8 @@ def _check_sizes(config: Config) -> None:
         if config.find(name) and not isinstance(config.get(name), list):
             config.integer(name)
     layers = config.get("num_hidden_layers")
-    if is_positive(layers) and layers > _MAX_LAYERS:
-        raise config.error(f"num_hidden_layers is {layers}, above the limit of {_MAX_LAYERS}")
+    if is_positive(layers) and layers > MAX_LAYERS:
+        raise config.error(f"num_hidden_layers is {layers}, above the limit of {MAX_LAYERS}")
 
 
 def _prepare(fields: dict[str, Any]) -> dict[str, Any]:

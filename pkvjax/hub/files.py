@@ -10,11 +10,13 @@ from pkvjax.hub.repository import AbsentError, Repository, not_cached
 
 Location = str | os.PathLike[str]
 
-_WEIGHTS = "model.safetensors"
-_WEIGHT_INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz")
 _MAX_CONFIG_BYTES = 2**24
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
 # Without one of these, a model that has it would write other text, or end it elsewhere.
 _TEXT_FILES = (
     "generation_config.json",
@@ -23,13 +25,14 @@ _TEXT_FILES = (
     "chat_template.jinja",
 )
 _RARER_TEXT_FILES = (
-    "config.json",
     "special_tokens_map.json",
     "chat_template.json",
     "added_tokens.json",
     "additional_chat_templates/tool_use.jinja",
 )
+_TEMPLATES = "additional_chat_templates/*.jinja"
 _OTHER_TOKENIZERS = ("tokenizer.model", "vocab.json", "tekken.json")
+_MERGES = "merges.txt"  # goes with a vocab.json
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,13 +74,17 @@ class Source:
         else:
             raise FileNotFoundError(f"the folder {path} does not exist")
         self._anchor = path / anchor if path.is_dir() else path
-        self._name = self.folder if self._repository is None else location
+        self.name = str(self.folder.resolve() if self._repository is None else location)
+        self.revision = revision
 
     def config(self) -> Path:
         """The config.json. Nothing else is fetched."""
         path = self._anchor
         if not path.exists():
-            self.refuse_adapter()
+            if self.has_adapter():
+                raise ValueError(
+                    f"{self.name} holds a PEFT adapter and no config.json. Give its base model"
+                )
             gguf = next(self.folder.glob("*.gguf"), None)
             hint = f". Its {gguf.name} is GGUF, and only safetensors are read" if gguf else ""
             raise FileNotFoundError(f"the folder {self.folder} has no config.json{hint}")
@@ -88,11 +95,33 @@ class Source:
             )
         return path
 
-    def refuse_adapter(self) -> None:
-        self._fetch_if_possible(_ADAPTER_FILES[0])
-        for filename in _ADAPTER_FILES:
-            if (self.folder / filename).is_file():
-                raise _adapter_error(self._name, filename)
+    def has_local_weights(self) -> bool:
+        return self._repository is None and has_weights(self.folder)
+
+    def has_adapter(self) -> bool:
+        self._fetch_if_possible(ADAPTER_CONFIG)
+        return any((self.folder / filename).is_file() for filename in _ADAPTER_FILES)
+
+    def adapter_config(self) -> Path:
+        if self._anchor.name not in ("config.json", *_ADAPTER_FILES):
+            raise ValueError(
+                f"{self._anchor} is not named as PEFT names an adapter's files. "
+                f"Give a folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}"
+            )
+        if not (path := self.folder / ADAPTER_CONFIG).is_file():
+            raise FileNotFoundError(_no_adapter(self.name))
+        return path
+
+    def adapter_weights(self) -> Path:
+        path, repository = self.folder / ADAPTER_WEIGHTS, self._repository
+        if not (path.is_file() if repository is None else repository.fetch(path.name)):
+            raise FileNotFoundError(
+                f"{self.name} has no {ADAPTER_WEIGHTS}. Only safetensors are read: convert an "
+                "adapter_model.bin with PEFT's from_pretrained and save_pretrained"
+            )
+        if repository is not None:
+            repository.remember(is_whole=True)
+        return path
 
     def weights(self) -> Path:
         """The folder, with the weights in it, and the tokenizer so that it is there offline."""
@@ -100,13 +129,13 @@ class Source:
             return self.folder
         self._fetch_text_files()
         # An index beside a single file is a leftover. Offline, either may be the only one known.
-        self._fetch_if_possible(_WEIGHT_INDEX, _WEIGHTS)
-        if (self.folder / _WEIGHT_INDEX).is_file() and not (self.folder / _WEIGHTS).is_file():
-            for shard in _shard_names(self.folder / _WEIGHT_INDEX):
+        self._fetch_if_possible(WEIGHT_INDEX, WEIGHTS)
+        if (self.folder / WEIGHT_INDEX).is_file() and not (self.folder / WEIGHTS).is_file():
+            for shard in _shard_names(self.folder / WEIGHT_INDEX):
                 if not repository.fetch(shard):
-                    raise FileNotFoundError(f"{self._name} lacks {shard}, which its index lists")
-        elif not (repository.fetch(_WEIGHTS) or repository.fetch(_WEIGHT_INDEX)):
-            raise FileNotFoundError(_no_safetensors(self._name))
+                    raise FileNotFoundError(f"{self.name} lacks {shard}, which its index lists")
+        elif not (repository.fetch(WEIGHTS) or repository.fetch(WEIGHT_INDEX)):
+            raise FileNotFoundError(_no_safetensors(self.name))
         repository.remember(is_whole=True)
         return self.folder
 
@@ -115,15 +144,15 @@ class Source:
         if (repository := self._repository) is None:
             return self.folder
         self._fetch_text_files()
-        if not (self.folder / "tokenizer.json").is_file():
-            self._fetch_if_possible(*_OTHER_TOKENIZERS)
         if repository.unreachable:
             self._report_unknown_files(repository, repository.unreachable)
         repository.remember(is_whole=False)
         return self.folder
 
     def _fetch_text_files(self) -> None:
-        self._fetch_if_possible(*_TEXT_FILES, *_RARER_TEXT_FILES)
+        self._fetch_if_possible(*_TEXT_FILES, "config.json", *_RARER_TEXT_FILES)
+        if not (self.folder / "tokenizer.json").is_file():
+            self._fetch_if_possible(*_OTHER_TOKENIZERS, _MERGES)
 
     def _fetch_if_possible(self, *filenames: str) -> None:
         if self._repository is not None and not self._repository.unreachable:
@@ -171,32 +200,48 @@ def _open_repository(name: str, revision: str | None, anchor: str) -> Repository
     except AbsentError as error:
         if anchor == "tokenizer.json":
             raise FileNotFoundError(no_tokenizer(name)) from error
+        if anchor == ADAPTER_CONFIG:
+            raise FileNotFoundError(_no_adapter(name)) from error
         try:
-            Repository(name, revision, _ADAPTER_FILES[0])
+            return Repository(name, revision, ADAPTER_CONFIG)
         except AbsentError:
             raise FileNotFoundError(
                 f"{error}. Give a model in transformers' format; GGUF and others are not read"
             ) from error
-        raise _adapter_error(name, _ADAPTER_FILES[0]) from error
 
 
-def _adapter_error(where: Location, filename: str) -> ValueError:
-    return ValueError(
-        f"{where} holds a PEFT adapter ({filename}), which cannot be applied. Merge it into its "
-        "base model with PEFT's merge_and_unload, and save that to a folder of its own"
+def _no_adapter(where: Location) -> str:
+    return (
+        f"{where} has no {ADAPTER_CONFIG}, which an adapter needs. "
+        "Give what save_adapter or PEFT's save_pretrained wrote"
     )
+
+
+def text_file_names(folder: Path) -> list[str]:
+    """The files of the tokenizer, the chat templates and the generation config in `folder`."""
+    templates = [path.relative_to(folder).as_posix() for path in folder.glob(_TEMPLATES)]
+    names = {*_TEXT_FILES, *_RARER_TEXT_FILES, *_OTHER_TOKENIZERS, _MERGES, *templates}
+    return sorted(name for name in names if (folder / name).is_file())
+
+
+def text_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in text_file_names(folder)}
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / WEIGHTS).is_file() or (folder / WEIGHT_INDEX).is_file()
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files of a checkpoint: the single one, or the shards of its index."""
-    if (folder / _WEIGHTS).is_file():
-        return [folder / _WEIGHTS]
-    index = folder / _WEIGHT_INDEX
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    index = folder / WEIGHT_INDEX
     if not index.is_file():
         if shard := min(folder.glob("*.safetensors"), default=None):
             raise FileNotFoundError(
-                f"{folder} has {shard.name}, but no {_WEIGHT_INDEX} to list the shards. Copy the "
-                f"index from the checkpoint's source, or name a single file {_WEIGHTS}"
+                f"{folder} has {shard.name}, but no {WEIGHT_INDEX} to list the shards. Copy the "
+                f"index from the checkpoint's source, or name a single file {WEIGHTS}"
             )
         raise FileNotFoundError(_no_safetensors(folder))
     shards = [folder / name for name in _shard_names(index)]
@@ -218,7 +263,7 @@ def _shard_names(index: Path) -> list[str]:
 
 def _no_safetensors(where: Location) -> str:
     return (
-        f"{where} has neither {_WEIGHTS} nor {_WEIGHT_INDEX}. Only safetensors weights are read, "
+        f"{where} has neither {WEIGHTS} nor {WEIGHT_INDEX}. Only safetensors weights are read, "
         "and shards need that index: convert others with transformers' from_pretrained and "
         "save_pretrained"
     )

@@ -1,9 +1,10 @@
 """The attention geometry in a config's fields, under the names that each family gives them."""
 
+import dataclasses
 import re
 from typing import Any
 
-from pkvjax.hub.config import Config
+from pkvjax.hub.config import MAX_LAYERS, Config
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_transformer_layers")
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "model_dim")
@@ -30,19 +31,16 @@ _SLIDING = {"sliding_attention", "local"}
 # Chunked attention is a mask over ordinary keys and values, and no sliding window.
 _FULL = {"full_attention", "attention", "global", "chunked_attention"}
 
-_LATENT = "multi-head latent attention (MLA)"
 _RECURRENT = "linear-attention or state-space layers"
-_PER_LAYER = "per-layer head counts or sizes"
 _UNSUPPORTED_FIELDS = {
-    "kv_lora_rank": _LATENT,
-    "qk_rope_head_dim": _LATENT,
     "is_encoder_decoder": "an encoder-decoder's cross-attention",
     "cross_attention_layers": "cross-attention layers",
-    "num_kv_shared_layers": "layers that share their keys and values",
-    "use_cla": "layers that share their keys and values",
+    "use_cla": "layers that derive keys of their own from another layer's",
     "total_ut_steps": "layers that run several times",
-    "block_configs": _PER_LAYER,
+    "block_configs": "layers of different structure",
 }
+# What `per_layer_config` may say of a layer's attention.
+_READ_BY_LAYER = {*_Q_HEADS, *_KV_HEADS, *_HEAD_DIM, "sliding_window", "qk_rope_head_dim"}
 _RECURRENT_FIELD = re.compile(
     r"mamba|^ssm_|^linear_(attn|conv|key|num)|^(state_size|attn_type_list|hybrid_override_pattern)$"
 )
@@ -52,30 +50,64 @@ _RECURRENT_MODEL = re.compile("mamba|rwkv|xlstm")
 def read_geometry(config: Config) -> dict[str, Any]:
     """The arguments of `CacheSpec`, or an error that names what a paged cache cannot hold."""
     _refuse_other_caches(config)
-    _refuse_uneven_layers(config)
     num_layers = config.integer(*_LAYERS)
-    q_heads = config.integer(*_Q_HEADS)
-    kv_heads = _kv_heads(config, q_heads)
-    head_dim = _head_dim(config, q_heads)
-    if q_heads % kv_heads:
+    layers = layer_configs(config)
+    q_heads = {layer.integer(*_Q_HEADS) for layer in layers}
+    if len(q_heads) > 1:
+        counts = f"{layers[0].find(*_Q_HEADS)} is {' or '.join(map(str, sorted(q_heads)))}"
+        raise _unsupported(config, "per-layer counts of query heads", counts)
+    kv_heads, head_dims, latent_dims = zip(*map(_sizes, layers), strict=True)
+    types = _layer_types(config)
+    if types is not None and len(types) != num_layers:
         raise config.error(
-            f"{config.find(*_Q_HEADS)} ({q_heads}) must be a multiple of "
-            f"{config.find(*_KV_HEADS) or 'the KV heads'} ({kv_heads})"
+            f"{config.find(*_LAYER_TYPES)} lists {len(types)} layers, "
+            f"but {config.find(*_LAYERS)} is {num_layers}"
         )
-    if config.integer("v_head_dim", default=head_dim) != head_dim:
-        raise _unsupported(config, "keys and values of different sizes", "v_head_dim")
-    usual = {"head_dim": head_dim, "key_value_heads": kv_heads, "attention_heads": q_heads}
-    for name in config.fields:
-        variant = re.fullmatch(rf"(?:num_)?(?:global|swa)_(?:num_)?({'|'.join(usual)})", name)
-        if variant and config.get(name) not in (None, usual[variant[1]]):
-            raise _unsupported(config, _PER_LAYER, name)
     return {
         "num_layers": num_layers,
-        "num_q_heads": q_heads,
+        "num_q_heads": q_heads.pop(),
         "num_kv_heads": kv_heads,
-        "head_dim": head_dim,
-        "windows": _windows(config, num_layers),
+        "head_dim": head_dims,
+        "latent_dim": latent_dims,
+        "windows": tuple(map(_window, layers, types or [""] * num_layers)),
+        "borrows": _borrows(config, types),
     }
+
+
+def layer_configs(config: Config) -> list[Config]:
+    """The config as each layer sees it, with that layer's own value of a field that varies."""
+    num_layers = config.integer(*_LAYERS)
+    if num_layers > MAX_LAYERS:
+        raise config.error(
+            f"{config.find(*_LAYERS)} is {num_layers}, above the limit of {MAX_LAYERS}"
+        )
+    changes: list[dict[str, Any]] = [{} for _ in range(num_layers)]
+    for name in (*_Q_HEADS, *_KV_HEADS, *_HEAD_DIM):
+        for listed in (name, f"{name}_per_layer"):
+            if not isinstance(sizes := config.get(listed), list):
+                continue
+            if len(sizes) != num_layers:
+                raise config.error(
+                    f"{listed} lists {len(sizes)} layers, "
+                    f"but {config.find(*_LAYERS)} is {num_layers}"
+                )
+            if None in sizes:
+                raise config.error(f"{listed} must list a size for each layer, got {sizes}")
+            for change, size in zip(changes, sizes, strict=True):
+                change[name] = size
+    overrides = config.section("per_layer_config")
+    for key in overrides.fields:
+        if not str(key).isdecimal() or int(key) >= num_layers:
+            raise overrides.error(f"{key!r} is not a layer's index, 0 to {num_layers - 1}")
+        fields = overrides.section(key).fields
+        for name in fields.keys() - _READ_BY_LAYER:
+            if re.search("head|window|hidden_size|skip", name):
+                raise overrides.error(f"cannot tell what {name} does to the keys of layer {key}")
+        changes[int(key)] |= fields
+    return [
+        dataclasses.replace(config, fields={**config.fields, **change}) if change else config
+        for change in changes
+    ]
 
 
 def _unsupported(config: Config, what: str, evidence: str) -> ValueError:
@@ -99,18 +131,38 @@ def _refuse_other_caches(config: Config) -> None:
                 raise _unsupported(config, _RECURRENT, name)
 
 
-def _refuse_uneven_layers(config: Config) -> None:
-    for name in (*_Q_HEADS, *_KV_HEADS, *_HEAD_DIM):
-        if isinstance(config.get(name), list):
-            raise _unsupported(config, _PER_LAYER, name)
-        per_layer = config.get(f"{name}_per_layer")
-        if isinstance(per_layer, list) and any(size != config.get(name) for size in per_layer):
-            raise _unsupported(config, _PER_LAYER, f"{name}_per_layer")
-    overrides = config.section("per_layer_config")
-    for layer in overrides.fields:
-        for name in overrides.section(layer).fields:
-            if re.search("head|window|hidden_size|skip", name):
-                raise _unsupported(config, _PER_LAYER, f"per_layer_config sets {name}")
+def _sizes(config: Config) -> tuple[int, int, int | None]:
+    """One layer's KV heads, head_dim and latent_dim."""
+    if config.get("kv_lora_rank") or config.get("qk_rope_head_dim"):
+        return _latent_sizes(config)
+    q_heads = config.integer(*_Q_HEADS)
+    kv_heads, head_dim = _kv_heads(config, q_heads), _head_dim(config, q_heads)
+    if q_heads % kv_heads:
+        raise config.error(
+            f"{config.find(*_Q_HEADS)} ({q_heads}) must be a multiple of "
+            f"{config.find(*_KV_HEADS) or 'the KV heads'} ({kv_heads})"
+        )
+    if config.integer("v_head_dim", default=head_dim) != head_dim:
+        raise _unsupported(config, "keys and values of different sizes", "v_head_dim")
+    usual = {"head_dim": head_dim, "key_value_heads": kv_heads, "attention_heads": q_heads}
+    for name in config.fields:
+        variant = re.fullmatch(rf"(?:num_)?(?:global|swa)_(?:num_)?({'|'.join(usual)})", name)
+        if variant and config.get(name) not in (None, usual[variant[1]]):
+            raise config.error(f"cannot tell which layers {name} is for; set per_layer_config")
+    return kv_heads, head_dim, None
+
+
+def _latent_sizes(config: Config) -> tuple[int, int, int]:
+    """The config's own head_dim and num_key_value_heads describe keys that are never stored."""
+    for name in config.fields:
+        if re.match("index_(topk|head_dim)", name) and config.get(name):
+            raise _unsupported(config, "sparse attention with keys for an indexer", name)
+        if re.match("(global|swa)_.*(lora_rank|head)", name) and config.get(name):
+            raise config.error(f"cannot tell which layers {name} is for; set per_layer_config")
+    if config.get("model_type") == "longcat_flash":
+        raise _unsupported(config, "two attention blocks in each layer", "model_type")
+    latent_dim = config.integer("kv_lora_rank")
+    return 1, latent_dim + config.integer("qk_rope_head_dim"), latent_dim
 
 
 def _kv_heads(config: Config, q_heads: int) -> int:
@@ -151,22 +203,34 @@ def _layer_types(config: Config) -> list[str] | None:
     return list(types)
 
 
-def _windows(config: Config, num_layers: int) -> tuple[int | None, ...]:
-    types = _layer_types(config)
-    if types is not None and len(types) != num_layers:
-        raise config.error(
-            f"{config.find(*_LAYER_TYPES)} lists {len(types)} layers, "
-            f"but {config.find(*_LAYERS)} is {num_layers}"
-        )
-    names = ("sliding_window", "sliding_window_size", *(("window_size",) if types else ()))
+def _window(config: Config, layer_type: str) -> int | None:
+    """`layer_type` is empty if the config lists none."""
+    names = ("sliding_window", "sliding_window_size", *(("window_size",) if layer_type else ()))
     if config.get(*names) in (None, 0, -1):
-        return (None,) * num_layers
+        return None
     window = config.integer(*names)
-    if types is not None:
-        return tuple(window if kind in _SLIDING else None for kind in types)
+    if layer_type:
+        return window if layer_type in _SLIDING else None
     if not config.flag("use_sliding_window", default=True):
-        return (None,) * num_layers
+        return None
     for name in config.fields:
         if re.search("window_(pattern|layers)|global_att|interleave", name) and config.get(name):
             raise config.error(f"cannot tell which layers {name} gives a window; set layer_types")
-    return (window,) * num_layers
+    return window
+
+
+def _borrows(config: Config, types: list[str] | None) -> tuple[int | None, ...]:
+    """Each of the last layers reads the keys of the last layer of its type that has any."""
+    if not config.get("num_kv_shared_layers"):
+        return ()
+    if types is None:
+        raise config.error("cannot tell whose keys num_kv_shared_layers share; set layer_types")
+    count = config.integer("num_kv_shared_layers")
+    first = max(len(types) - count, 0)
+    lenders = {kind: index for index, kind in enumerate(types[:first])}
+    if orphans := sorted(set(types) - lenders.keys()):
+        raise config.error(
+            f"num_kv_shared_layers is {count} of {len(types)} layers, which leaves no "
+            f"{orphans[0]} layer with keys of its own"
+        )
+    return (None,) * first + tuple(lenders[kind] for kind in types[first:])

@@ -38,7 +38,9 @@ class Repository:
             commit = None  # the download below says which
         except (errors.HTTPError, OSError) as error:
             cached = try_to_load_from_cache(name, anchor, revision=self._revision)
-            commit = Path(cached).parent.name if isinstance(cached, str) else None
+            if not isinstance(cached, str | None):  # the cache's record of a 404
+                raise AbsentError(f"{name} has no {anchor}") from error
+            commit = cached and Path(cached).parent.name
             self.unreachable = _reason(error) if commit else None
         self.folder = _download(name, anchor, commit or self._revision).parent
         self._commit, self._cache = self.folder.name, self.folder.parents[1]

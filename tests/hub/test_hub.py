@@ -162,14 +162,12 @@ def test_offline_with_a_cache_that_others_filled(hub, absent):
             assert numbers() == {1, END}
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_is_refused_before_any_weights_come(hub, alone):
-    folder = hub.commit("model") if alone else publish(hub)
-    (folder / "adapter_config.json").write_text("{}")
-    for source in ("a/model", folder):
-        for call in (CausalLM.from_pretrained, LLM):
-            with pytest.raises(ValueError, match=r"PEFT adapter \(adapter_config\.json\)"):
-                call(source)
+def test_an_unknown_adapter_is_refused_before_any_weights_come(hub):
+    config = {"peft_type": "IA3", "base_model_name_or_path": "a/model"}
+    (publish(hub) / "adapter_config.json").write_text(json.dumps(config))
+    for call in (CausalLM.from_pretrained, LLM):
+        with pytest.raises(ValueError, match="peft_type is 'IA3'"):
+            call("a/model")
     assert "model.safetensors" not in hub.asked
 
 

@@ -13,6 +13,7 @@ from pkvjax.engine.loading import load
 from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import end_tokens
 from tests.models import tiny
+from tests.models.driving import new_cache
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -129,6 +130,9 @@ def test_dynamic_rope_is_the_default_within_the_trained_context(tmp_path):
     assert dynamic.max_context == 32
     with pytest.raises(ValueError, match=r"'dynamic'.* 32 tokens.* 33"):
         dynamic.score(tokens, [33])
+    cache, _ = new_cache(dynamic, rows=1).extend([32])
+    with pytest.raises(ValueError, match="33"):
+        dynamic([0], *cache.retain([[0]], [1]).extend([1]))
 
 
 def test_an_engine_too_long_for_longrope(tmp_path):
