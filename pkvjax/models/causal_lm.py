@@ -1,6 +1,7 @@
 """A causal language model that reads and writes a `KVCache`."""
 
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,34 +11,33 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pkvjax._checks import check_instance, int_array, int_at_least, is_concrete
-from pkvjax._sharding import Split, num_shards
-from pkvjax.cache.kv_cache import KVCache, with_written
+from pkvjax._checks import check_instance, float_array, int_array, int_at_least, is_concrete
+from pkvjax._sharding import Split
+from pkvjax.attention.invariance import check_dtype
+from pkvjax.attention.options import ScoreFn
+from pkvjax.cache.agreement import check_model
+from pkvjax.cache.kv_cache import KVCache, with_position_limit
 from pkvjax.cache.spec import CacheSpec
-from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import read_config
-from pkvjax.hub.files import Location, Source
-from pkvjax.models.decoder import DecoderLayer, Hidden
-from pkvjax.models.families import Architecture, Implementation, read_architecture
-from pkvjax.models.rope import Rope, Rotation
-from pkvjax.models.vocabulary import Vocabulary
-from pkvjax.models.weights import (
-    checkpoint_source,
-    default_dtype,
-    materialise,
-    random_source,
-    weight_dtype,
-)
+from pkvjax.hub.files import Location
+from pkvjax.hub.pretrained import Pretrained
+from pkvjax.models import adapters, invariance, saving, scoring, skeleton
+from pkvjax.models.architecture import Architecture, Implementation
+from pkvjax.models.decoder import Hidden
+from pkvjax.models.families import read_architecture
+from pkvjax.models.loading import load_weights, read_pretrained
+from pkvjax.models.trunk import Hook, run_layers
+from pkvjax.models.vocabulary import check_ids
+from pkvjax.models.weights import cast, default_dtype, materialise, random_source, weight_dtype
 from pkvjax.pages.batch import Batch, check_pages_exist
-from pkvjax.pages.pool import KVPages, with_data
+from pkvjax.pages.pool import Pool
 
-_SCORING_PAGE_SIZE = 16
 # In tokens. Skipping fewer in one layer would not repay compiling it apart.
 _WORTH_SKIPPING = 512
 
 
 class CausalLM(nnx.Module):
-    """A decoder of the Llama, Mistral, Qwen, Gemma or Phi-3 families.
+    """A decoder of Llama's, Qwen's, Gemma's or another family, dense or a mixture of experts.
 
     Make one with `from_pretrained` or `from_config`. It is a pytree of its weights, so it passes
     through `jax.jit` and `jax.grad` as an argument, and new weights never recompile.
@@ -48,13 +48,10 @@ class CausalLM(nnx.Module):
             raise TypeError(
                 "Make a CausalLM with CausalLM.from_pretrained or CausalLM.from_config."
             )
-        spec = architecture.spec
-        num_shards(mesh, num_kv_heads=spec.num_kv_heads, intermediate_size=architecture.mlp_size)
+        if architecture.batch_invariant:
+            invariance.check_architecture(architecture, mesh)
         self._architecture = architecture
-        self.vocabulary = Vocabulary(architecture)
-        self.layers = nnx.List(
-            [DecoderLayer(index, architecture, mesh) for index in range(spec.num_layers)]
-        )
+        self.vocabulary, self.layers = skeleton.build(architecture, mesh)
 
     @classmethod
     def from_pretrained(
@@ -65,17 +62,24 @@ class CausalLM(nnx.Module):
         implementation: Implementation = None,
         mesh: Mesh | None = None,
         revision: str | None = None,
+        adapter: Location | None = None,
+        batch_invariant: bool = False,
     ) -> Self:
         """Loads a safetensors checkpoint from the Hugging Face hub or a folder.
 
         `dtype=None` means the checkpoint's on an accelerator and float32 on a CPU.
         `implementation` is passed to every `paged_attention` call. With a `mesh` the model is
         tensor-parallel over its axis `"model"`, or over its only axis. `revision` is a hub name's
-        branch, tag or commit.
+        branch, tag or commit. `adapter` is the hub name or folder of a LoRA adapter in PEFT's
+        format. `name_or_folder` may be one too, beside its base model or naming it.
+
+        With `batch_invariant`, a token's logits have the same bits in any batch, and `score` gives
+        exactly the sampler's log-probabilities. That needs Hopper and bfloat16, or it raises.
         """
         dtype = None if dtype is None else weight_dtype(dtype)
-        source = Source(name_or_folder, revision)
-        return load_weights(cls(read_pretrained(source, implementation), mesh), source, dtype)
+        files = Pretrained(name_or_folder, revision, adapter)
+        architecture = read_pretrained(files, implementation, batch_invariant)
+        return load_weights(cls(architecture, mesh), files, dtype)
 
     @classmethod
     def from_config(
@@ -87,14 +91,15 @@ class CausalLM(nnx.Module):
         implementation: Implementation = None,
         mesh: Mesh | None = None,
         revision: str | None = None,
+        batch_invariant: bool = False,
     ) -> Self:
         """Makes a model with random weights, from anything that `CacheSpec.from_config` reads."""
         config = read_config(config, revision)
-        skeleton = cls(read_architecture(config, implementation), mesh)
+        model = cls(read_architecture(config, implementation, batch_invariant), mesh)
         if dtype is None:
             dtype = default_dtype(config.get("dtype", "torch_dtype") or jnp.float32)
         key = jax.random.key(int_at_least("seed", seed, 0))
-        return materialise(skeleton, random_source(key, weight_dtype(dtype), mesh), mesh)
+        return materialise(model, random_source(key, weight_dtype(dtype), mesh), mesh)
 
     @property
     def spec(self) -> CacheSpec:
@@ -110,6 +115,11 @@ class CausalLM(nnx.Module):
         return self.layers[0].mesh
 
     @property
+    def batch_invariant(self) -> bool:
+        """Whether the model was made with `batch_invariant=True`."""
+        return self._architecture.batch_invariant
+
+    @property
     def vocab_size(self) -> int:
         return self._architecture.vocab_size
 
@@ -119,147 +129,232 @@ class CausalLM(nnx.Module):
         return self._architecture.max_context
 
     def __call__(
-        self, tokens: Int[ArrayLike, " tokens"], cache: KVCache, batch: Batch
+        self,
+        tokens: Int[ArrayLike, " tokens"],
+        cache: KVCache,
+        batch: Batch,
+        *,
+        score_fn: ScoreFn | None = None,
     ) -> tuple[Float[Array, "rows vocab"], KVCache]:
         """Runs the packed tokens of `batch`, which `cache.extend` returned.
 
         Returns float32 logits for each row's last token, zeros for an idle row, and the cache with
-        the new keys and values.
+        the new keys and values. `score_fn` is given to every layer's `paged_attention`.
         """
-        self._check_cache(cache)
-        check_instance("batch", batch, Batch, "Pass the batch that cache.extend returned.")
-        tokens = int_array("tokens", tokens, "tokens")
-        if len(tokens) != batch.num_tokens:
-            raise ValueError(
-                f"tokens has length {len(tokens)}, but batch.num_tokens is {batch.num_tokens}. "
-                "Pack the new tokens of all rows end to end, or pass num_tokens to cache.extend."
-            )
-        if is_concrete(tokens, batch.q_lens):
-            self._check_ids(np.asarray(tokens)[: np.asarray(batch.q_lens).sum()])
-        check_pages_exist(batch, cache.layers[0], window=1)
-        x = self.vocabulary.embed(tokens)
-        last = _last_tokens(batch)
-        for index, (layer, rotation) in enumerate(self._layers_at(batch.positions)):
+        cache = self._checked_step(cache, batch)
+        tokens = self._checked_tokens(tokens, batch)
+        x, last, only = self.vocabulary.embed(tokens), _last_tokens(batch), None
+        if len(x) >= len(last) + _WORTH_SKIPPING:
             # Of the last layer's outputs, only those that give logits are needed.
-            only = None
-            if index == len(self.layers) - 1 and len(x) >= len(last) + _WORTH_SKIPPING:
-                only, last = last, jnp.where(last < len(x), jnp.arange(len(last)), len(last))
-            x, data = layer(x, rotation, cache.layers[index], batch, only)
-            cache = with_written(cache, index, with_data(cache.layers[index], data), batch)
+            only, last = last, jnp.where(last < len(x), jnp.arange(len(last)), len(last))
+        x, cache = run_layers(self, tokens, x, cache, batch, only=only, score_fn=score_fn)
         return self.vocabulary.logits_at(x, last), cache
 
+    def embed(self, tokens: Int[ArrayLike, " tokens"]) -> Hidden:
+        """The first layer's input for packed tokens, with any scaling that the family has."""
+        tokens = int_array("tokens", tokens, "tokens")
+        if is_concrete(tokens):
+            check_ids("tokens", np.asarray(tokens), self.vocab_size)
+        return self.vocabulary.embed(tokens)
+
+    def hidden(
+        self,
+        x: Float[ArrayLike, "tokens hidden"],
+        cache: KVCache,
+        batch: Batch,
+        hook: Hook | None = None,
+        *,
+        score_fn: ScoreFn | None = None,
+        tokens: Int[ArrayLike, " tokens"] | None = None,
+    ) -> tuple[Hidden, KVCache]:
+        """Runs the layers on `x`, which is from `embed` or is your own embeddings.
+
+        Returns the residual stream after the last layer, before the final norm, and the new cache.
+        `hook(layer, x)` is called with the stream after each layer, and returns it, changed or not.
+        A model with per-layer inputs, such as Gemma 4 E2B, needs the `tokens` too.
+        """
+        cache = self._checked_step(cache, batch)
+        x = self._checked_stream("x", x, "tokens")
+        _check_packed("x", x, batch)
+        if not (hook is None or callable(hook)):
+            raise TypeError(f"hook must be a function of (layer, x), got {type(hook).__name__}.")
+        if tokens is None and self.vocabulary.per_layer is not None:
+            raise ValueError(
+                "tokens is None, but this model embeds the tokens again for each layer. "
+                "Pass tokens=, with the ids that x stands for."
+            )
+        ids = None if tokens is None else self._checked_tokens(tokens, batch)
+        return run_layers(
+            self, ids, x.astype(self.dtype), cache, batch, hook=hook, score_fn=score_fn
+        )
+
+    def logits(self, h: Float[ArrayLike, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
+        """Applies the final norm, the head and any soft cap to a residual stream. float32."""
+        leading = ["..."] * (np.ndim(h) - 1)
+        return self.vocabulary.logits(self._checked_stream("h", h, *leading))
+
     def score(
-        self, tokens: Int[ArrayLike, "rows length"], lengths: Int[ArrayLike, " rows"]
-    ) -> Float[Array, "rows length-1"]:
+        self,
+        tokens: Int[ArrayLike, "rows length"],
+        lengths: Int[ArrayLike, " rows"],
+        *,
+        temperature: Float[ArrayLike, ""] = 1.0,
+        return_entropy: bool = False,
+        num_tokens: int | None = None,
+    ) -> Any:
         """The log-probability of each token but the first, given those before it.
 
-        `tokens` are right-padded, and the result is 0 past each row's end. It is differentiable in
-        the weights. The backward pass recomputes each layer and each chunk of logits, so memory
-        grows with neither the square of the length nor the vocabulary.
+        `tokens` are right-padded. The result is float32 `[rows, length - 1]`, and 0 past each row's
+        end. With `return_entropy` it is `(logprobs, entropy)`, both at `temperature`. It is
+        differentiable, in memory that grows with neither the length squared nor the vocabulary.
+
+        `num_tokens` is a static bound on `sum(lengths)`, so that padding costs nothing. It is
+        inferred if `lengths` is concrete. Traced rows that do not fit in it get NaN.
         """
-        tokens = int_array("tokens", tokens, "rows", "length")
-        lengths = int_array("lengths", lengths, "rows")
-        rows, length = tokens.shape
-        if len(lengths) != rows:
-            raise ValueError(f"lengths has {len(lengths)} rows, but tokens has {rows}.")
-        check_context(self, length, "the width of tokens")
-        if is_concrete(lengths):
-            known = np.asarray(lengths)
-            if (bad := known[(known < 0) | (known > length)]).size:
-                raise ValueError(f"lengths holds {bad[0]}, but rows have 0 to {length} tokens.")
-            if is_concrete(tokens):
-                self._check_ids(np.asarray(tokens)[np.arange(length) < known[:, None]])
-        if rows == 0 or length < 2:
-            return jnp.zeros((rows, max(length - 1, 0)), jnp.float32)
-        return self._score(tokens, lengths)
+        rows = scoring.checked_rows(tokens, lengths, self.vocab_size)
+        check_context(self, rows.tokens.shape[1], "the width of tokens")
+        scores = scoring.score_rows(
+            self,
+            rows,
+            scoring.checked_temperature(temperature),
+            with_entropy=bool(return_entropy),
+            num_tokens=scoring.token_budget(num_tokens, rows),
+        )
+        return tuple(scores) if return_entropy else scores.logprobs
 
-    @jax.jit
-    def _score(self, tokens: Array, lengths: Array) -> Array:
-        # Padding comes last and attention is causal, so every row can be run at full length.
-        inputs, targets = tokens[:, :-1], tokens[:, 1:]
-        rows, length = inputs.shape
-        width = -(-length // _SCORING_PAGE_SIZE)
-        full = np.full(rows, length)
-        batch = Batch.create(np.arange(rows * width).reshape(rows, width), full, full)
-        x = self.vocabulary.embed(inputs.ravel())
-        for layer, rotation in self._layers_at(batch.positions):
-            x = _uncached_layer(layer, x, rotation, batch)
-        logprobs = self.vocabulary.logprobs(x, targets.ravel()).reshape(rows, length)
-        is_scored = jnp.arange(1, length + 1, dtype=jnp.int32)[None, :] < lengths[:, None]
-        return jnp.where(is_scored, logprobs, 0.0)
+    def score_samples(
+        self,
+        prompts: Int[ArrayLike, "rows prompt_length"],
+        prompt_lens: Int[ArrayLike, " rows"],
+        tokens: Int[ArrayLike, "samples length"],
+        lengths: Int[ArrayLike, " samples"],
+        *,
+        temperature: Float[ArrayLike, ""] = 1.0,
+        return_entropy: bool = False,
+        num_tokens: int | None = None,
+    ) -> Any:
+        """Like `score` for what `generate` took and gave, but each prompt is run only once.
 
-    def _layers_at(self, positions: Int[Array, " tokens"]) -> list[tuple[DecoderLayer, Rotation]]:
-        """Each layer with its RoPE tables, which are computed once for the layers sharing them."""
-        ropes = self._architecture.ropes
-        tables = {rope: _rotation(rope, positions) for rope in dict.fromkeys(ropes)}
-        return [(layer, tables[rope]) for layer, rope in zip(self.layers, ropes, strict=True)]
+        Sample `j` of prompt `i` is row `i * n + j` of `tokens`, and the result has the shape of
+        `tokens`. `num_tokens` bounds `sum(prompt_lens) + sum(lengths)`.
+        """
+        prompt_rows, samples = scoring.checked_groups(
+            prompts, prompt_lens, tokens, lengths, self.vocab_size
+        )
+        width = prompt_rows.tokens.shape[1] + samples.tokens.shape[1]
+        check_context(self, width, "the width of prompts and tokens together")
+        scores = scoring.score_forked(
+            self,
+            prompt_rows,
+            samples,
+            scoring.checked_temperature(temperature),
+            with_entropy=bool(return_entropy),
+            num_tokens=scoring.token_budget(num_tokens, prompt_rows, samples),
+        )
+        return tuple(scores) if return_entropy else scores.logprobs
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """The model with its weights cast to `dtype`.
+
+        It is differentiable, so a loss that casts float32 master weights to bfloat16 computes in
+        bfloat16 and has float32 gradients.
+        """
+        return cast(self, weight_dtype(dtype))
+
+    def with_lora(
+        self,
+        rank: int,
+        *,
+        alpha: float | None = None,
+        targets: Iterable[str] | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """The model with LoRA, which starts as no change. Its arrays are float32 `nnx.LoRAParam`s.
+
+        `targets` are Hugging Face names such as `"q_proj"`, by default every projection of the
+        layers. Updates are scaled by `alpha / rank`, and `alpha` defaults to `rank`.
+        """
+        return adapters.with_new_lora(self, rank, alpha, targets, seed)
+
+    def merge_lora(self) -> Self:
+        """The model without LoRA, whose updates have been added to its weights."""
+        return adapters.merged(self)
+
+    def save_pretrained(
+        self,
+        folder: Location,
+        *,
+        tokenizer: Location | None = None,
+        max_shard_bytes: int = 5_000_000_000,
+    ) -> None:
+        """Writes a checkpoint that transformers loads, in the model's dtype and with LoRA merged.
+
+        It has the tokenizer files of the model's source, or of the hub name or folder `tokenizer`.
+        A save that fails or is interrupted leaves an earlier one in `folder` whole.
+        """
+        saving.save_checkpoint(self, folder, tokenizer, max_shard_bytes)
+
+    def save_adapter(self, folder: Location) -> None:
+        """Writes the model's LoRA alone, in PEFT's format."""
+        saving.save_adapter(self, folder)
+
+    def _checked_tokens(self, tokens: Any, batch: Batch) -> Int[Array, " tokens"]:
+        tokens = int_array("tokens", tokens, "tokens")
+        _check_packed("tokens", tokens, batch)
+        if is_concrete(tokens, batch.q_lens):
+            real = np.asarray(tokens)[: np.asarray(batch.q_lens).sum()]
+            check_ids("tokens", real, self.vocab_size)
+        return tokens
+
+    def _checked_stream(self, name: str, value: Any, *axes: str) -> Array:
+        x, size = float_array(name, value, *axes, "hidden"), self._architecture.hidden_size
+        if x.shape[-1] != size:
+            raise ValueError(
+                f"{name} has shape {x.shape}, but the model's hidden size is {size}. "
+                "Put that axis last."
+            )
+        return x
+
+    def _checked_step(self, cache: KVCache, batch: Batch) -> KVCache:
+        self._check_cache(cache)
+        pages, layer_batch = cache.view(0, batch)
+        check_pages_exist(layer_batch, pages, window=1)
+        limits = [each.rope.limit for each in self._architecture.layers if each.rope.limit]
+        return with_position_limit(cache, min(limits)) if limits else cache
 
     def _check_cache(self, cache: KVCache) -> None:
         check_instance("cache", cache, KVCache, "Make one with KVCache.create(model.spec, ...).")
-        found = [("num_layers", len(cache.layers))]
-        for pages in cache.layers:
-            found += [("head_dim", pages.head_dim), ("num_kv_heads", pages.num_kv_heads)]
-        for name, size in found:
-            if size != getattr(self.spec, name):
-                raise ValueError(
-                    f"The cache has {name} {size}, but the model has {getattr(self.spec, name)}. "
-                    "Make it with KVCache.create(model.spec, ...)."
-                )
+        check_model(cache, self.spec)
+        pages = cache.layers[0]  # The first layer has no earlier one to borrow from.
         if self.mesh is not None:
-            self._check_sharding(cache.layers[0], Split.of_mesh(self.mesh))
+            self._check_sharding(pages, Split.of_mesh(self.mesh))
         check_context(self, cache.max_seq_len, "the cache's max_seq_len")
-        check_cache_dtype(self, cache.layers[0].dtype)
+        check_cache_dtype(self, pages.dtype)
 
-    def _check_sharding(self, pages: KVPages, wanted: Split) -> None:
+    def _check_sharding(self, pages: Pool, wanted: Split) -> None:
         """A pool laid out in any other way would be sent between devices in every layer."""
-        found, (axis,) = Split.of_pool(pages.data), wanted.over
+        found, (axis,) = Split.of_pool(pages), wanted.over
         has_mesh = not jax.typeof(pages.data).sharding.mesh.empty
-        differs = found is not None and axis in found.known and found.over != wanted.over
+        over = () if pages._HEAD_AXIS is None else wanted.over
+        differs = found is not None and axis in found.known and found.over != over
         if wanted.mesh.shape[axis] > 1 and (differs or not has_mesh):
             raise ValueError(
                 f"The model's heads are divided over the mesh axis {axis!r}, and the cache's are "
                 "not. Make it with KVCache.create(model.spec, ..., mesh=model.mesh)."
             )
 
-    def _check_ids(self, ids: np.ndarray) -> None:
-        if (bad := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
-            raise ValueError(
-                f"tokens holds {bad[0]}, but the model's ids are 0 to {self.vocab_size - 1}. "
-                "Use the model's own tokenizer."
-            )
-
     def __repr__(self) -> str:
         return (
-            f"CausalLM({self._architecture.family.class_name}, vocab_size={self.vocab_size}, "
+            f"CausalLM({self._architecture.class_name}, vocab_size={self.vocab_size}, "
             f"spec={self.spec})"
         )
 
     __str__ = __repr__
 
 
-Model = TypeVar("Model", bound=CausalLM)
-
-
-def read_pretrained(source: Source, implementation: Implementation) -> Architecture:
-    """A checkpoint's architecture. One that cannot run is refused before its download."""
-    config = read_config(source)
-    source.refuse_adapter()
-    return read_architecture(config, implementation)
-
-
-def load_weights(skeleton: Model, source: Source, dtype: np.dtype | None) -> Model:
-    checkpoint, architecture = Checkpoint(source.weights()), skeleton._architecture
-    shapes = {name: shape for w in jax.tree.leaves(skeleton) for name, shape in w.tensors.items()}
-    checkpoint.check(shapes)
-    if not architecture.family.qk_norm:
-        architecture.key_bias.measure(checkpoint, shapes)
-    chosen = default_dtype(checkpoint.dtype) if dtype is None else dtype
-    return materialise(skeleton, checkpoint_source(checkpoint, chosen), skeleton.mesh)
-
-
 def check_context(model: CausalLM, length: int, what: str) -> None:
     """Refuses a length at which the model's RoPE would change its frequencies."""
-    for rope in model._architecture.ropes:
+    for rope in (layer.rope for layer in model._architecture.layers):
         if rope.limit is not None and length > rope.limit:
             raise ValueError(
                 f"{rope.limit_reason}, {rope.limit} tokens, but {what} is {length}. Lower it."
@@ -268,6 +363,9 @@ def check_context(model: CausalLM, length: int, what: str) -> None:
 
 def check_cache_dtype(model: CausalLM, dtype: DTypeLike) -> None:
     """Warns, once for each model, of a cache that is too coarse for its keys."""
+    if model.batch_invariant:
+        check_dtype("the model", model.dtype)
+        check_dtype("the cache", dtype)
     model._architecture.key_bias.check(dtype)
 
 
@@ -278,20 +376,9 @@ def _last_tokens(batch: Batch) -> Int[Array, " rows"]:
     return jnp.where(batch.q_lens > 0, ends - 1, batch.num_tokens)
 
 
-_rotation = jax.jit(Rope.at, static_argnums=0)
-
-
-@jax.jit
-@jax.checkpoint
-def _uncached_layer(layer: DecoderLayer, x: Hidden, rotation: Rotation, batch: Batch) -> Hidden:
-    """A layer over whole sequences, through a pool that lives only as long as the call."""
-    settings = layer.attention.settings
-    pages = KVPages.create(
-        num_pages=batch.block_tables.size,
-        page_size=_SCORING_PAGE_SIZE,
-        num_kv_heads=settings.num_kv_heads,
-        head_dim=settings.head_dim,
-        dtype=x.dtype,
-        mesh=layer.mesh,
-    )
-    return layer(x, rotation, pages, batch)[0]
+def _check_packed(name: str, array: Array, batch: Batch) -> None:
+    if len(array) != batch.num_tokens:
+        raise ValueError(
+            f"{name} has length {len(array)}, but batch.num_tokens is {batch.num_tokens}. "
+            "Pack the new tokens of all rows end to end, or pass num_tokens to cache.extend."
+        )

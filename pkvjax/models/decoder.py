@@ -12,20 +12,26 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from pkvjax._sharding import Split
+from pallas_kernels.attention.score_function import ScoreFunction
+from pkvjax._sharding import Split, num_shards
+from pkvjax.models.architecture import LayerSettings
 from pkvjax.models.attention import Attention
-from pkvjax.models.families import Architecture
-from pkvjax.models.layers import GatedMLP, Linear, RMSNorm, project, weight_specs
-from pkvjax.models.qkv import Pool, split_and_write
+from pkvjax.models.experts import make_mlp
+from pkvjax.models.invariance import elementwise
+from pkvjax.models.latent_attention import LatentAttention
+from pkvjax.models.layer_inputs import InputGate, LayerInput
+from pkvjax.models.layers import RMSNorm, is_linear, parameter, project, weight_specs
+from pkvjax.models.packing import Forks, PoolData
 from pkvjax.models.rope import Rotation
+from pkvjax.models.weights import Weight
 from pkvjax.pages.batch import Batch
-from pkvjax.pages.pool import KVPages, with_data
+from pkvjax.pages.pool import Pool, with_data
 
 Hidden = Float[Array, "tokens hidden"]
 
 
 class DecoderLayer(nnx.Module):
-    """Attention and an MLP.
+    """Attention, and an MLP or a mixture of experts.
 
     It has a `jit` of its own. Like layers are then traced and lowered once rather than once each,
     and an eager model compiles one layer rather than all of them.
@@ -34,73 +40,97 @@ class DecoderLayer(nnx.Module):
     the outputs of attention and of the MLP.
     """
 
-    def __init__(self, index: int, architecture: Architecture, mesh: Mesh | None) -> None:
-        self.mesh = mesh
-        name, family = f"model.layers.{index}", architecture.family
+    def __init__(self, name: str, settings: LayerSettings, mesh: Mesh | None) -> None:
+        attention, names = settings.attention, settings.norm_names
+        latent, size = attention.latent, settings.input_size
+        heads = "num_q_heads" if latent else "num_kv_heads"
+        num_shards(mesh, **{heads: getattr(attention, heads)}, **settings.mlp.widths)
 
-        def norm(part: str) -> RMSNorm:
-            return RMSNorm(f"{name}.{part}_layernorm", architecture.hidden_size, architecture.norm)
+        def norm(part: str | None) -> RMSNorm | None:
+            return RMSNorm(f"{name}.{part}", attention.hidden_size, settings.norm) if part else None
 
-        self.attention = Attention(
-            f"{name}.self_attn", architecture.attention[index], prefused=family.prefused
+        self.mesh, self.rope = mesh, settings.rope
+        self.spec, self.lends_as = settings.spec, settings.lends_as
+        self.attention: Any = (
+            LatentAttention(f"{name}.self_attn", attention, latent)
+            if latent
+            else Attention(f"{name}.self_attn", attention)
         )
-        self.mlp = GatedMLP(f"{name}.mlp", architecture)
-        self.attention_norm = norm("input")
-        self.mlp_norm = norm("pre_feedforward" if family.output_norms else "post_attention")
-        self.attention_out_norm = norm("post_attention") if family.output_norms else None
-        self.mlp_out_norm = norm("post_feedforward") if family.output_norms else None
+        self.mlp: Any = make_mlp(name, settings.mlp)
+        self.attention_norm, self.mlp_norm = norm(names.attention), norm(names.mlp)
+        self.attention_out_norm, self.mlp_out_norm = norm(names.attention_out), norm(names.mlp_out)
+        self.input_gate = InputGate(name, settings, size) if size else None
+        gain = Weight((f"{name}.layer_scalar",), (1,), initial=1.0)
+        self.gain = parameter(gain) if settings.has_gain else None
+        paths = (path for path, module in nnx.iter_modules(self) if is_linear(module))
+        self._linear_paths = tuple(".".join(map(str, path)) for path in paths)
 
     @jax.jit
     def __call__(
         self,
         x: Hidden,
+        layer_input: LayerInput | None,
         rotation: Rotation,
-        pages: KVPages,
+        pages: Pool,
         batch: Batch,
         only: Int[Array, " some"] | None = None,
-    ) -> tuple[Hidden, Pool]:
-        """The output of all tokens or `only` some, and `pages.data` with all keys and values."""
-        arguments = self, x, rotation, pages, batch, only
+        forks: Forks | None = None,
+        score_fn: ScoreFunction | None = None,
+    ) -> tuple[Hidden, PoolData | None]:
+        """The output of all tokens or `only` some, and the pool's new data unless it borrows."""
+        arguments = self, x, layer_input, rotation, pages, batch, only, forks, score_fn
+        if self.attention.settings.batch_invariant:
+            self._check_linears("which is not batch-invariant", "batch_invariant=True")
         if self.mesh is None:
             return DecoderLayer._run(*arguments)
+        self._check_linears("whose weights cannot be divided over the model's mesh", "mesh=")
         split = Split.of_mesh(self.mesh)
-        specs = self._weight_specs(split), P(), P(), split.head_specs(pages), P(), P()
+        pool, scores = split.head_specs((pages, score_fn))
+        specs = weight_specs(self, split), P(), P(), P(), pool, P(), P(), P(), scores
         local = functools.partial(DecoderLayer._run, over=split.over)
-        return split.run(local, arguments, specs, (P(), split.spec(2)))
+        return split.run(local, arguments, specs, (P(), split.spec(pages._HEAD_AXIS)))
 
-    def _weight_specs(self, split: Split) -> Any:
-        for path in ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down"):
-            if not isinstance(layer := operator.attrgetter(path)(self), Linear):
+    def _check_linears(self, fault: str, argument: str) -> None:
+        for path in self._linear_paths:
+            if not is_linear(layer := operator.attrgetter(path)(self)):
                 raise TypeError(
-                    f"A layer's {path} has been replaced by a {type(layer).__name__}, whose "
-                    "weights cannot be divided over the model's mesh. Make the model without "
-                    "mesh=, or add the change to the original layer's weight."
+                    f"A layer's {path} has been replaced by a {type(layer).__name__}, {fault}. "
+                    f"Use model.with_lora, or make the model without {argument}."
                 )
-        return weight_specs(self, split)
 
     def _run(
         self,
         x: Hidden,
+        layer_input: LayerInput | None,
         rotation: Rotation,
-        pages: KVPages,
+        pages: Pool,
         batch: Batch,
         only: Int[Array, " some"] | None,
+        forks: Forks | None,
+        score_fn: ScoreFunction | None,
         over: tuple[str, ...] = (),
-    ) -> tuple[Hidden, Pool]:
-        settings = self.attention.settings
-        projected = self.attention._project(x, rotation, self.attention_norm)
-        q, data = split_and_write(
-            projected, pages, batch, norm=settings.qk_norm, use_kernel=settings.use_kernels
-        )
-        heads = self.attention._attend(q, with_data(pages, data), batch)
+    ) -> tuple[Hidden, PoolData | None]:
+        q, data = self.attention._write(x, self.attention_norm, rotation, pages, batch, over)
+        if data is not None:
+            data = data if forks is None else forks.copy(data)
+            pages = with_data(pages, data)
+        heads = self.attention._attend(q, pages, batch, score_fn)
         if only is not None:
-            x, heads = (jnp.take(each, only, axis=0, mode="clip") for each in (x, heads))
+            take = functools.partial(jnp.take, indices=only, axis=0, mode="clip")
+            x, heads, layer_input = jax.tree.map(take, (x, heads, layer_input))
         out = functools.partial(project, self.attention.out, heads, over)
         x = _added(x, out, self.attention_out_norm)
         mlp = functools.partial(self.mlp, x, over, norm=self.mlp_norm)
-        return _added(x, mlp, self.mlp_out_norm), data
+        x = _added(x, mlp, self.mlp_out_norm)
+        if self.input_gate is not None and layer_input is not None:
+            x += self.input_gate(x, layer_input)
+        if self.gain is not None:
+            x *= jax.lax.stop_gradient(self.gain[0])  # a buffer in transformers, so not trained
+        return x, data
 
 
 def _added(x: Hidden, sublayer: Callable[..., Hidden], norm: RMSNorm | None) -> Hidden:
     """`x + norm(sublayer())`. Without a norm, the epilogue of its last matmul adds `x`."""
-    return sublayer(residual=x) if norm is None else x + norm(sublayer())
+    if norm is None:
+        return sublayer(residual=x)
+    return elementwise(jnp.add, norm.settings.batch_invariant)(x, norm(sublayer()))

@@ -1,179 +1,221 @@
-"""How each family departs from Llama, and the architecture that a config then describes."""
+"""The model families, each with a function that reads its architecture from a config."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Literal
-
-import jax
+from dataclasses import replace
+from typing import Any
 
 from pkvjax.attention.dispatch import check_implementation
-from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.config import Config
-from pkvjax.models.key_bias import KeyBias
-from pkvjax.models.rope import Rope, read_rope
-
-Implementation = Literal["pallas", "xla"] | None
-
-_gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
-# These run inside a kernel too, where the exact gelu and the relu of `jax.nn` cannot.
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
-    "gelu_new": _gelu_tanh,
-    "gelu_pytorch_tanh": _gelu_tanh,
-    "relu": lambda x: jax.lax.select(x <= 0, jax.lax.full_like(x, 0), x),
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """What a model type implies. `options` are the config fields that it heeds and others don't."""
-
-    class_name: str
-    options: tuple[str, ...] = ()
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    prefused: bool = False  # the checkpoint has qkv_proj and gate_up_proj
-    norm_offset: float = 0.0  # added to every norm's weight
-    scaled_embedding: bool = False
-    output_norms: bool = False  # attention's and the MLP's outputs are normalised too
-
-
-_gemma = functools.partial(Family, norm_offset=1.0, scaled_embedding=True)
-_GEMMA3_OPTIONS = (
-    "attention_bias",
-    "hidden_activation",
-    "query_pre_attn_scalar",
-    "final_logit_softcapping",
+from pkvjax.models.architecture import (
+    Architecture,
+    ClampedGate,
+    Implementation,
+    LayerSettings,
+    NormNames,
 )
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", ("attention_bias", "mlp_bias")),
-    "mistral": Family("MistralForCausalLM"),
-    "ministral": Family("MinistralForCausalLM"),
-    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", ("attention_bias",), qk_norm=True),
-    "phi3": Family("Phi3ForCausalLM", ("partial_rotary_factor",), prefused=True),
-    "gemma": _gemma("GemmaForCausalLM", ("attention_bias",)),
-    "gemma2": _gemma(
-        "Gemma2ForCausalLM", (*_GEMMA3_OPTIONS, "attn_logit_softcapping"), output_norms=True
-    ),
-    "gemma3_text": _gemma("Gemma3ForCausalLM", _GEMMA3_OPTIONS, output_norms=True, qk_norm=True),
+from pkvjax.models.reader import Reader
+
+_GEMMA_NORMS = NormNames(
+    mlp="pre_feedforward_layernorm",
+    attention_out="post_attention_layernorm",
+    mlp_out="post_feedforward_layernorm",
+)
+
+
+def _llama(read: Reader) -> Architecture:
+    attention = read.attention(bias=read.config.flag("attention_bias"))
+    return read.decoder(attention, read.mlp(bias=read.config.flag("mlp_bias")))
+
+
+def _mistral(read: Reader) -> Architecture:
+    return read.decoder(read.attention(), read.mlp())
+
+
+def _qwen2(read: Reader) -> Architecture:
+    return read.decoder(read.attention(qkv_bias=True), read.mlp())
+
+
+def _qwen3(read: Reader, **differences: Any) -> Architecture:
+    attention = read.attention(bias=read.config.flag("attention_bias"), qk_norm=read.norm())
+    return read.decoder(attention, read.mlp(), **differences)
+
+
+def _qwen3_moe(read: Reader) -> Architecture:
+    config, normalise = read.config, read.config.flag("norm_topk_prob")
+    router = read.router("gate", "num_experts", "num_experts_per_tok", normalise=normalise)
+    mixture = read.mixture(read.mlp(), router, "moe_intermediate_size")
+    step, dense = config.integer("decoder_sparse_step"), config.get("mlp_only_layers") or ()
+    return _qwen3(
+        read, vary=lambda i, x: x if i in dense or (i + 1) % step else replace(x, mlp=mixture)
+    )
+
+
+def _phi3(read: Reader) -> Architecture:
+    attention = read.attention(projections=("qkv_proj",))
+    return read.decoder(attention, read.mlp(projections=("gate_up_proj",)), partial_rope=True)
+
+
+def _gemma(read: Reader) -> Architecture:
+    activation = read.config.get("hidden_act")
+    return read.decoder(
+        read.attention(bias=read.config.flag("attention_bias")),
+        # Its files say "gelu" and mean the approximation.
+        read.mlp(activation="gelu_pytorch_tanh" if activation == "gelu" else activation),
+        norm=read.norm(offset=1.0),
+        embedding_gain=read.hidden_size**0.5,
+    )
+
+
+def _gemma2(read: Reader) -> Architecture:
+    return _later_gemma(read, soft_cap=read.config.optional_number("attn_logit_softcapping"))
+
+
+def _gemma3(read: Reader) -> Architecture:
+    return _later_gemma(read, qk_norm=read.norm(offset=1.0))
+
+
+def _later_gemma(read: Reader, **attention: Any) -> Architecture:
+    scalar = read.config.optional_number("query_pre_attn_scalar")
+    scale = None if scalar is None else scalar**-0.5
+    return read.decoder(
+        read.attention(bias=read.config.flag("attention_bias"), scale=scale, **attention),
+        read.mlp(activation=read.config.get("hidden_activation")),
+        norm=read.norm(offset=1.0),
+        norm_names=_GEMMA_NORMS,
+        embedding_gain=read.hidden_size**0.5,
+        logit_cap=read.config.optional_number("final_logit_softcapping"),
+    )
+
+
+def _gemma4(read: Reader) -> Architecture:
+    config, norm = read.config, read.norm()
+    input_size = None
+    if config.get("hidden_size_per_layer_input"):
+        input_size = config.integer("hidden_size_per_layer_input")
+        if (rows := config.get("vocab_size_per_layer_input")) != config.integer("vocab_size"):
+            raise config.error(f"vocab_size_per_layer_input is {rows}, but must equal vocab_size")
+
+    def vary(index: int, layer: LayerSettings) -> LayerSettings:
+        attention, mlp, borrows = layer.attention, layer.mlp, layer.spec.borrows_from is not None
+        if borrows and config.flag("use_double_wide_mlp"):
+            mlp = replace(mlp, width=2 * mlp.width)
+        if config.flag("enable_moe_block"):
+            router = read.router("router", "num_experts", "top_k_experts", norm=norm)
+            layout = {"shared": mlp, "beside_mlp": True, "stacked": True}
+            mlp = read.mixture(mlp, router, "moe_intermediate_size", **layout)
+        if not borrows and attention.window is None and config.flag("attention_k_eq_v"):
+            attention = replace(attention, kv_parts=1, projections=("q_proj", "k_proj"))
+        return replace(layer, attention=attention, mlp=mlp, input_size=input_size, has_gain=True)
+
+    return read.decoder(
+        read.attention(bias=config.flag("attention_bias"), scale=1.0, qk_norm=norm, v_norm=norm),
+        read.mlp(activation=config.get("hidden_activation")),
+        norm_names=_GEMMA_NORMS,
+        embedding_gain=read.hidden_size**0.5,
+        logit_cap=config.optional_number("final_logit_softcapping"),
+        vary=vary,
+    )
+
+
+def _smollm3(read: Reader) -> Architecture:
+    has_rope = read.config.get("no_rope_layers")  # despite its name
+    if not isinstance(has_rope, list) or len(has_rope) < read.spec.num_layers:
+        raise read.config.error(f"no_rope_layers must have a flag for each layer, got {has_rope}")
+    return read.decoder(
+        read.attention(bias=read.config.flag("attention_bias")),
+        read.mlp(bias=read.config.flag("mlp_bias")),
+        vary=lambda i, layer: layer if has_rope[i] else replace(layer, rope=layer.rope.stopped()),
+    )
+
+
+def _olmo3(read: Reader) -> Architecture:
+    attention = read.attention(bias=read.config.flag("attention_bias"), wide_qk_norm=read.norm())
+    after_only = _GEMMA_NORMS._replace(attention=None, mlp=None)
+    return read.decoder(attention, read.mlp(), norm_names=after_only)
+
+
+def _youtu(read: Reader) -> Architecture:
+    return read.decoder(read.latent_attention(), read.mlp())
+
+
+def _deepseek_v3(read: Reader) -> Architecture:
+    config, mlp = read.config, read.mlp()
+    usual = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    for name, value in usual.items():
+        if config.get(name) not in (None, value):
+            raise config.error(f"{name} is {config.get(name)!r}, but only {value!r} is supported")
+    router = read.router(
+        "gate",
+        "n_routed_experts",
+        "num_experts_per_tok",
+        scoring="sigmoid",
+        normalise=config.flag("norm_topk_prob"),
+        gain=config.number("routed_scaling_factor"),
+        groups=config.integer("n_group", default=1),
+        top_groups=config.integer("topk_group", default=1),
+    )
+    shared_width = config.integer("moe_intermediate_size") * config.integer("n_shared_experts")
+    shared = replace(mlp, width=shared_width)
+    mixture = read.mixture(mlp, router, "moe_intermediate_size", shared=shared)
+    dense = config.get("first_k_dense_replace") or 0
+    return read.decoder(
+        read.latent_attention(), mlp, vary=lambda i, x: x if i < dense else replace(x, mlp=mixture)
+    )
+
+
+def _gpt_oss(read: Reader) -> Architecture:
+    config = read.config
+    mixture = read.mixture(
+        read.mlp(bias=True),
+        read.router("router", "num_local_experts", "num_experts_per_tok", bias=True),
+        "intermediate_size",
+        clamped_gate=ClampedGate(
+            config.number("swiglu_alpha", default=1.702), config.number("swiglu_limit", default=7.0)
+        ),
+        stacked=True,
+        transposed=True,
+    )
+    return read.decoder(read.attention(bias=config.flag("attention_bias"), sinks=True), mixture)
+
+
+# For each model_type, transformers' class and our reader.
+FAMILIES: dict[str, tuple[str, Callable[[Reader], Architecture]]] = {
+    "llama": ("LlamaForCausalLM", _llama),
+    "mistral": ("MistralForCausalLM", _mistral),
+    "ministral": ("MinistralForCausalLM", _mistral),
+    "qwen2": ("Qwen2ForCausalLM", _qwen2),
+    "qwen3": ("Qwen3ForCausalLM", _qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
+    "phi3": ("Phi3ForCausalLM", _phi3),
+    "gemma": ("GemmaForCausalLM", _gemma),
+    "gemma2": ("Gemma2ForCausalLM", _gemma2),
+    "gemma3_text": ("Gemma3ForCausalLM", _gemma3),
+    "gemma4_text": ("Gemma4ForCausalLM", _gemma4),
+    "smollm3": ("SmolLM3ForCausalLM", _smollm3),
+    "olmo3": ("Olmo3ForCausalLM", _olmo3),
+    "youtu": ("YoutuForCausalLM", _youtu),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _deepseek_v3),
+    "gpt_oss": ("GptOssForCausalLM", _gpt_oss),
 }
-_CLASS_NAMES = {family.class_name.lower() for family in FAMILIES.values()}
-_CLASS_NAMES.add("gemma3forconditionalgeneration")  # of which the text model is loaded
+_MULTIMODAL = "gemma3", "gemma4"  # of which the text model is loaded
+_CLASS_NAMES = {class_name.lower() for class_name, _ in FAMILIES.values()}
+_CLASS_NAMES |= {f"{model_type}forconditionalgeneration" for model_type in _MULTIMODAL}
 
 
-@dataclasses.dataclass(frozen=True)
-class Norm:
-    """The settings that a model's RMS norms share."""
-
-    eps: float
-    offset: float = 0.0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionSettings:
-    """Everything static about one attention layer."""
-
-    hidden_size: int
-    num_q_heads: int
-    num_kv_heads: int
-    head_dim: int
-    window: int | None
-    scale: float | None
-    soft_cap: float | None
-    qkv_bias: bool
-    out_bias: bool
-    qk_norm: Norm | None
-    implementation: Implementation
-
-    @property
-    def use_kernels(self) -> bool:
-        return self.implementation != "xla"
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """Everything static about a model. Equal architectures share their compiled code."""
-
-    family: Family
-    spec: CacheSpec
-    attention: tuple[AttentionSettings, ...] = dataclasses.field(repr=False)  # one for each layer
-    ropes: tuple[Rope, ...] = dataclasses.field(repr=False)
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    mlp_bias: bool
-    activation: str
-    norm: Norm
-    tied: bool
-    logit_cap: float | None
-    max_context: int
-    key_bias: KeyBias = dataclasses.field(default_factory=KeyBias, compare=False, repr=False)
-
-
-def read_architecture(config: Config, implementation: Implementation) -> Architecture:
+def read_architecture(
+    config: Config, implementation: Implementation, batch_invariant: bool = False
+) -> Architecture:
     """The architecture in `config`, or an error that names what `CausalLM` cannot run."""
     check_implementation(implementation)
-    family = _read_family(config)
-    spec = CacheSpec.from_config(config)
-    heeded = dataclasses.replace(config, fields={name: config.get(name) for name in family.options})
-    hidden_size = config.integer("hidden_size")
-    max_positions = config.integer("max_position_embeddings")
-    norm = Norm(config.number("rms_norm_eps"), family.norm_offset)
-    activation = heeded.get("hidden_activation") or config.get("hidden_act")
-    if family.scaled_embedding and not family.output_norms and activation == "gelu":
-        activation = "gelu_pytorch_tanh"  # what the first Gemma's files mean by it
-    if activation not in ACTIVATIONS:
-        raise config.error(
-            f"the activation {activation!r} is not supported; use {', '.join(ACTIVATIONS)}"
-        )
-    scalar = heeded.optional_number("query_pre_attn_scalar")
-    layer_types = config.get("layer_types") or ["full_attention"] * spec.num_layers
-    if "chunked_attention" in layer_types:
-        raise config.error("layer_types lists chunked_attention, which is not supported")
-    ropes = {
-        kind: read_rope(_rope_parameters(config, family, kind), spec.head_dim, max_positions)
-        for kind in set(layer_types)
-    }
-    attention = tuple(
-        AttentionSettings(
-            hidden_size=hidden_size,
-            num_q_heads=spec.num_q_heads,
-            num_kv_heads=spec.num_kv_heads,
-            head_dim=spec.head_dim,
-            window=window,
-            scale=None if scalar is None else scalar**-0.5,
-            soft_cap=heeded.optional_number("attn_logit_softcapping"),
-            qkv_bias=family.qkv_bias or heeded.flag("attention_bias"),
-            out_bias=heeded.flag("attention_bias"),
-            qk_norm=norm if family.qk_norm else None,
-            implementation=implementation,
-        )
-        for window in spec.windows
-    )
-    return Architecture(
-        family=family,
-        spec=spec,
-        attention=attention,
-        ropes=tuple(ropes[kind] for kind in layer_types),
-        vocab_size=config.integer("vocab_size"),
-        hidden_size=hidden_size,
-        mlp_size=config.integer("intermediate_size"),
-        mlp_bias=heeded.flag("mlp_bias"),
-        activation=activation,
-        norm=norm,
-        tied=_holds_throughout(config, "tie_word_embeddings"),
-        logit_cap=heeded.optional_number("final_logit_softcapping"),
-        max_context=min(rope.limit or _context(config, max_positions) for rope in ropes.values()),
-    )
+    class_name, read = FAMILIES[_model_type(config)]
+    _refuse_variants(config)
+    return read(Reader(config, class_name, implementation, bool(batch_invariant)))
 
 
-def _read_family(config: Config) -> Family:
+def _model_type(config: Config) -> str:
     written = config.outer.get("model_type")
-    model_type = config.get("model_type") if written in (*FAMILIES, "gemma3") else written
+    is_known = written in (*FAMILIES, *_MULTIMODAL, "kimi_k2")
+    model_type = config.get("model_type") if is_known else written
     class_names = config.outer.get("architectures") or []
     if not isinstance(class_names, list):
         raise config.error(f"architectures must be a list of names, got {class_names!r}")
@@ -183,39 +225,18 @@ def _read_family(config: Config) -> Family:
             + (f" with architectures {class_names}" if class_names else "")
             + f"; it runs the causal language models of {', '.join(FAMILIES)}"
         )
-    if config.get("quantization_config"):
-        method = config.section("quantization_config").get("quant_method")
+    return model_type
+
+
+def _refuse_variants(config: Config) -> None:
+    method = config.section("quantization_config").get("quant_method")
+    is_expanded = (config.get("model_type"), method) == ("gpt_oss", "mxfp4")
+    if config.get("quantization_config") and not is_expanded:
         raise config.error(
             f"the checkpoint is quantized (quantization_config with quant_method {method!r}); "
             "load one with float32, bfloat16 or float16 weights"
         )
-    if config.get("use_bidirectional_attention"):
+    if config.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise config.error("use_bidirectional_attention is set, but CausalLM is causal")
-    if not _holds_throughout(config, "is_causal", default=True):
+    if not config.holds_throughout("is_causal", default=True):
         raise config.error("is_causal is false, but CausalLM is causal")
-    return FAMILIES[model_type]
-
-
-def _holds_throughout(config: Config, flag: str, default: bool = False) -> bool:
-    """A multimodal model's own config can turn a flag of its decoder off too."""
-    outer = dataclasses.replace(config, fields=config.outer)
-    return config.flag(flag, default) and outer.flag(flag, default=True)
-
-
-def _rope_parameters(config: Config, family: Family, layer_type: str) -> Config:
-    parameters = config.section("rope_parameters")
-    if parameters.find(layer_type):
-        parameters = parameters.section(layer_type)
-    partial = parameters.number("partial_rotary_factor", default=1.0)
-    if partial != 1 and "partial_rotary_factor" not in family.options:
-        raise config.error(f"{family.class_name} has no partial_rotary_factor, but it is {partial}")
-    return parameters
-
-
-def _context(config: Config, max_positions: int) -> int:
-    """YaRN is often switched on in a config whose max_position_embeddings stays as it was."""
-    parameters = config.section("rope_parameters")
-    if parameters.get("rope_type") != "yarn":
-        return max_positions
-    original = parameters.integer("original_max_position_embeddings")
-    return max(max_positions, int(original * parameters.number("factor", default=1.0)))

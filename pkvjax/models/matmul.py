@@ -1,5 +1,6 @@
 """Matmuls with weights, and the prologue and epilogue that a GPU kernel fuses into them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,8 +10,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+import pallas_kernels
 from pkvjax._sharding import is_on_one_device
-from pkvjax.models.families import Norm
+from pkvjax.attention.invariance import check_dtype
+from pkvjax.models.architecture import Norm
+from pkvjax.models.invariance import reproducible
 
 Activation = Callable[[Array], Array]
 
@@ -31,8 +35,6 @@ def fused_matmul(
     if jax.default_backend() != "gpu" or not is_on_one_device(operands):
         return plain(operands)
 
-    import pallas_kernels  # slow to import, and of no use without a GPU
-
     eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
     fusion = pallas_kernels.Fusion(eps, offset, activation)
     if kernel := pallas_kernels.choose_matmul(fusion, *operands):
@@ -43,6 +45,31 @@ def fused_matmul(
         if activation and (kernel := pallas_kernels.choose_matmul(fusion, *normed)):
             return with_transforms_of(plain, kernel)(normed)
     return plain(operands)
+
+
+@functools.partial(jax.jit, static_argnames=("norm", "activation", "dtype"))
+def invariant_matmul(
+    operands: Operands,
+    *,
+    norm: Norm | None = None,
+    activation: Activation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "*tokens outputs"]:
+    """`matmul`, in which a token has the same bits among any others."""
+    x, matrix, gain, residual = operands
+    check_dtype("the model", matrix.dtype)
+    x = x.astype(matrix.dtype)
+    if norm is not None and gain is not None:
+        x = rms_norm(x, gain, norm)
+
+    def plain(x: Array, matrix: Array, residual: Array | None) -> Array:
+        return matmul(Operands(x, matrix, None, residual), activation=activation, dtype=dtype)
+
+    fusion = pallas_kernels.Fusion(activation=activation)
+    kernel = functools.partial(pallas_kernels.invariant_matmul, fusion, dtype or x.dtype)
+    multiply = reproducible(plain, kernel) if x.size else plain
+    y = multiply(jax.lax.collapse(x[None], 0, -1), matrix, residual)
+    return y.reshape(*x.shape[:-1], y.shape[1])
 
 
 def matmul(
@@ -65,19 +92,34 @@ def matmul(
         x,
         matrix,
         (((x.ndim - 1,), (1,)), ((), ())),
-        # True float32, and not TF32.
-        precision=jax.lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None,
+        precision=precision_for(matrix.dtype),
         preferred_element_type=dtype,
     )
     return epilogue(y, activation, residual)
 
 
+def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
+    """True float32, and not TF32."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
 def rms_norm(
-    x: Float[Array, "... features"], gain: Float[Array, " features"], settings: Norm
+    x: Float[Array, "... features"],
+    gain: Float[Array, " features"],
+    settings: Norm,
+    over: tuple[str, ...] = (),
 ) -> Float[Array, "... features"]:
-    """Normalises the last axis, in float32."""
+    """Normalises the last axis, in float32. `over` names the mesh axes that divide it."""
+    if settings.batch_invariant and x.size:
+        check_dtype("the model", x.dtype)
+        in_xla = dataclasses.replace(settings, batch_invariant=False)
+        fusion = pallas_kernels.Fusion(settings.eps, settings.offset)
+        kernel = functools.partial(pallas_kernels.invariant_rms_norm, fusion)
+        normalise = reproducible(functools.partial(rms_norm, settings=in_xla), kernel)
+        return normalise(x.reshape(-1, x.shape[-1]), gain).reshape(x.shape)
     wide = x.astype(jnp.float32)
-    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + settings.eps)
+    mean = jnp.mean(wide * wide, axis=-1, keepdims=True)
+    wide *= jax.lax.rsqrt((jax.lax.pmean(mean, over) if over else mean) + settings.eps)
     gain = gain.astype(jnp.float32) + settings.offset
     return (wide * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
 

@@ -1,6 +1,7 @@
 """Rotary position embeddings, and the ways of stretching them to longer contexts."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -30,6 +31,10 @@ class Rope:
     def plain(cls, theta: float, features: int) -> "Rope":
         return cls(tuple(theta ** (-i / features) for i in range(0, features, 2)))
 
+    def stopped(self) -> "Rope":
+        """A rotation of the same shape that changes nothing, for a layer without positions."""
+        return Rope((0.0,) * len(self.frequencies))
+
     def at(self, positions: Int[Array, " tokens"]) -> Rotation:
         frequencies = np.asarray(self.frequencies, np.float32)
         angles = positions.astype(jnp.float32)[:, None] * frequencies[None, :]
@@ -51,13 +56,16 @@ def rotate(
 
 def read_rope(parameters: Config, head_dim: int, max_positions: int) -> Rope:
     """Read one `rope_parameters` object, as transformers has normalised it."""
-    features = int(head_dim * parameters.number("partial_rotary_factor", default=1.0))
+    kind = parameters.get("rope_type")
+    share = (
+        1.0 if kind == "proportional" else parameters.number("partial_rotary_factor", default=1.0)
+    )
+    features = int(head_dim * share)
     if features % 2 or not 0 < features <= head_dim:
         raise parameters.error(
             f"RoPE turns pairs of features, but head_dim and partial_rotary_factor give it "
             f"{features} of {head_dim}"
         )
-    kind = parameters.get("rope_type")
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise parameters.error(f"rope_type {kind!r} is not supported; use {', '.join(_SCALINGS)}")
     plain = Rope.plain(parameters.number("rope_theta"), features)
@@ -70,6 +78,13 @@ def _default(parameters: Config, frequencies: np.ndarray, max_positions: int) ->
 
 def _linear(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
     return Rope(_slowed(frequencies, parameters.number("factor"), 1.0))
+
+
+def _proportional(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
+    """Only the fastest pairs turn."""
+    turning = int(len(frequencies) * parameters.number("partial_rotary_factor", default=1.0))
+    frequencies = np.where(np.arange(len(frequencies)) < turning, frequencies, 0)
+    return Rope(_slowed(frequencies, parameters.number("factor", default=1.0), 1.0))
 
 
 def _dynamic(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
@@ -96,9 +111,7 @@ def _yarn(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Ro
         turns = parameters.number(name, default=default)
         return pairs * math.log(original / (2 * math.pi * turns), parameters.number("rope_theta"))
 
-    def gain_for(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+    gain_for = functools.partial(yarn_gain, factor)
     first, last = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     if parameters.flag("truncate", default=True):
         first, last = math.floor(first), math.ceil(last)
@@ -109,6 +122,10 @@ def _yarn(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Ro
         gain = gain_for(parameters.number("mscale")) / gain_for(parameters.number("mscale_all_dim"))
     gain = parameters.number("attention_factor", default=gain)
     return Rope(_slowed(frequencies, factor, share), gain)
+
+
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _longrope(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
@@ -135,6 +152,7 @@ def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray | float) -
 _SCALINGS = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,

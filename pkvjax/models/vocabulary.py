@@ -2,17 +2,18 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pkvjax.hub.checkpoint import EMBEDDING, HEAD
-from pkvjax.models.families import Architecture
-from pkvjax.models.layers import RMSNorm, parameter
-from pkvjax.models.matmul import Operands, matmul
+from pkvjax.models.architecture import Architecture
+from pkvjax.models.invariance import elementwise
+from pkvjax.models.layer_inputs import LayerEmbedding
+from pkvjax.models.layers import RMSNorm, parameter, take_rows
+from pkvjax.models.logprobs import Head, Logits, Scores, score_targets
+from pkvjax.models.matmul import Operands
 from pkvjax.models.weights import Weight
-
-# Scoring holds the logits of this many tokens at a time, going forwards and backwards.
-_SCORED_AT_ONCE = 512
 
 
 class Vocabulary(nnx.Module):
@@ -20,16 +21,23 @@ class Vocabulary(nnx.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         size, hidden = architecture.vocab_size, architecture.hidden_size
-        self.gain = hidden**0.5 if architecture.family.scaled_embedding else 1.0
+        self.gain = architecture.embedding_gain
         self.logit_cap = architecture.logit_cap
         self.embedding = parameter(Weight((EMBEDDING,), (size,), hidden))
         self.head = None if architecture.tied else parameter(Weight((HEAD,), (size,), hidden))
         self.norm = RMSNorm("model.norm", hidden, architecture.norm)
+        input_size = architecture.layers[0].input_size
+        self.per_layer = LayerEmbedding(architecture, input_size) if input_size else None
 
     @jax.jit
     def embed(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-        # Padding may hold any id, and must stay finite.
-        return jnp.take(self.embedding[...], tokens, axis=0, mode="clip") * self.gain
+        scaled = elementwise(lambda rows: rows * self.gain, self.norm.settings.batch_invariant)
+        return scaled(take_rows(self.embedding[...], tokens))
+
+    @jax.jit
+    def logits(self, x: Float[Array, "*tokens hidden"]) -> Logits:
+        operands = Operands(x, self._head(), self.norm.weight[...])
+        return self._settings().logits(operands, self.norm.settings)
 
     @jax.jit
     def logits_at(
@@ -37,24 +45,29 @@ class Vocabulary(nnx.Module):
     ) -> Float[Array, "rows vocab"]:
         """The logits after the tokens `last`, and zeros for an index past the end."""
         padded = x if len(x) else jnp.zeros((1, x.shape[1]), x.dtype)
-        return self._logits(jnp.take(padded, last, axis=0, mode="fill", fill_value=0))
+        return self.logits(jnp.take(padded, last, axis=0, mode="fill", fill_value=0))
 
-    def logprobs(
-        self, x: Float[Array, "tokens hidden"], targets: Int[Array, " tokens"]
-    ) -> Float[Array, " tokens"]:
-        """The log-probability that each hidden state gives its target."""
+    def score(
+        self,
+        x: Float[Array, "tokens hidden"],
+        targets: Int[Array, " tokens"],
+        temperature: Float[Array, ""],
+        with_entropy: bool,
+    ) -> Scores:
+        """What `logits` and a log-softmax would give, in much less memory."""
+        operands = self.norm(x), self._head(), targets, temperature
+        return score_targets(self._settings(), *operands, with_entropy=with_entropy)
 
-        @jax.checkpoint
-        def one(state_and_target: tuple[Array, Array]) -> Array:
-            state, target = state_and_target
-            logits = self._logits(state)
-            return jnp.take(logits, target, mode="clip") - jax.nn.logsumexp(logits)
+    def _settings(self) -> Head:
+        return Head(self.logit_cap, self.norm.settings.batch_invariant)
 
-        return jax.lax.map(one, (x, targets), batch_size=min(len(x), _SCORED_AT_ONCE))
+    def _head(self) -> Float[Array, "vocab hidden"]:
+        return (self.embedding if self.head is None else self.head)[...]
 
-    def _logits(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
-        matrix = self.embedding if self.head is None else self.head
-        operands = Operands(x, matrix[...], self.norm.weight[...])
-        logits = matmul(operands, norm=self.norm.settings, dtype=jnp.float32)
-        cap = self.logit_cap
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+def check_ids(name: str, ids: np.ndarray, vocab_size: int) -> None:
+    if (bad := ids[(ids < 0) | (ids >= vocab_size)]).size:
+        raise ValueError(
+            f"{name} holds {bad[0]}, but the model's ids are 0 to {vocab_size - 1}. "
+            "Use the model's own tokenizer."
+        )

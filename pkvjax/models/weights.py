@@ -9,20 +9,34 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pkvjax._sharding import made_in_shards, placed
-from pkvjax.hub.checkpoint import Checkpoint
+from pkvjax.hub.checkpoint import TensorFiles
 
 Tree = TypeVar("Tree")
 DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 _ALIGNMENT = 64
+
+
+class Float32Param(nnx.Param):
+    """A parameter that stays in float32 whatever the model's dtype."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """The tensor that holds a weight of all the experts, where a checkpoint has it in one."""
+
+    name: str
+    experts: int
+    transposed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +48,9 @@ class Weight:
     `groups`: each group has its share of every section, side by side. So cutting `split_axis` into
     equal parts gives each device of a tensor-parallel model whole groups. Weights without a
     `split_axis` are needed whole.
+
+    With a `stack` the array has a first axis of experts. Its `names` are then the stack's, or
+    have `{}` for an expert's number.
     """
 
     names: tuple[str, ...]  # a tensor for each section, or one that stacks them all
@@ -42,20 +59,46 @@ class Weight:
     groups: int = 1
     split_axis: int | None = None
     initial: float = 0.0  # what an untrained vector holds
+    stack: Stack | None = None
+    float32: bool = False  # whatever the model's dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(self.sections),) if self.inputs is None else (sum(self.sections), self.inputs)
+        experts = () if self.stack is None else (self.stack.experts,)
+        return *experts, sum(self.sections), *(() if self.inputs is None else (self.inputs,))
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.stack is not None and self.names == (self.stack.name,)
+
+    def as_stored_in(self, checkpoint: TensorFiles) -> Self:
+        """transformers saves experts apart or stacked, depending on how it is asked."""
+        if self.stack is None or self.stack.name not in checkpoint:
+            return self
+        return dataclasses.replace(self, names=(self.stack.name,))
+
+    def expert(self, index: int) -> Self:
+        names = tuple(name.format(index) for name in self.names)
+        return dataclasses.replace(self, names=names, stack=None, split_axis=None)
+
+    def turned(self, experts: np.ndarray) -> np.ndarray:
+        """Some experts, from the order of the stack's axes to ours or back."""
+        return experts.mT if self.stack is not None and self.stack.transposed else experts
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of each tensor that a checkpoint has for this weight."""
+        if self.is_stacked:
+            return {self.names[0]: self.turned(np.broadcast_to(0, self.shape)).shape}
+        if self.stack is not None:
+            experts = map(self.expert, range(self.stack.experts))
+            return {name: shape for each in experts for name, shape in each.tensors.items()}
         rows = self.sections if len(self.names) > 1 else self.shape[:1]
         return {name: (n, *self.shape[1:]) for name, n in zip(self.names, rows, strict=True)}
 
     def destinations(self) -> np.ndarray:
         """The row of this weight for each row of its tensors, taken end to end."""
-        rows = np.arange(self.shape[0]).reshape(self.groups, -1)
+        rows = np.arange(sum(self.sections)).reshape(self.groups, -1)
         ends = np.cumsum(self.sections)[:-1] // self.groups
         return np.concatenate([section.ravel() for section in np.split(rows, ends, axis=1)])
 
@@ -75,16 +118,26 @@ def place(array: np.ndarray | jax.Array, weight: Weight, mesh: Mesh | None) -> j
     return jax.block_until_ready(array)
 
 
-def checkpoint_source(checkpoint: Checkpoint, dtype: np.dtype) -> WeightSource:
+def checkpoint_source(checkpoint: TensorFiles, dtype: np.dtype) -> WeightSource:
     """Assembles each weight on the host, converting and fusing a chunk at a time."""
 
-    def read(weight: Weight) -> np.ndarray:
-        array = _aligned_empty(weight.shape, dtype)
+    def fill(array: np.ndarray, weight: Weight) -> None:
         destinations, done = weight.destinations(), 0
         for name in weight.names:
-            for chunk in checkpoint.chunks(name):
-                array[destinations[done : done + len(chunk)]] = chunk.astype(dtype, copy=False)
-                done += len(chunk)
+            for stored in checkpoint.chunks(name):
+                chunk = weight.turned(stored).astype(array.dtype, copy=False)
+                part = slice(done, done + len(chunk))
+                array[(part, destinations) if weight.is_stacked else destinations[part]] = chunk
+                done = part.stop
+
+    def read(weight: Weight) -> np.ndarray:
+        array = _aligned_empty(weight.shape, np.dtype(np.float32) if weight.float32 else dtype)
+        weight = weight.as_stored_in(checkpoint)
+        if weight.stack is None or weight.is_stacked:
+            fill(array, weight)
+        else:
+            for index, expert in enumerate(array):
+                fill(expert, weight.expert(index))
         return array
 
     return read
@@ -96,11 +149,25 @@ def random_source(key: jax.Array, dtype: DTypeLike, mesh: Mesh | None = None) ->
 
     def draw(weight: Weight) -> jax.Array:
         if weight.inputs is None:
-            return jnp.full(weight.shape, weight.initial, dtype)
+            return jnp.full(weight.shape, weight.initial, jnp.float32 if weight.float32 else dtype)
         sizes = {"shape": weight.shape, "dtype": dtype}
         return made_in_shards(_random_matrix, mesh, weight.split_axis, key, next(counter), **sizes)
 
     return draw
+
+
+def cast(tree: Tree, dtype: np.dtype) -> Tree:
+    """`tree` with its floating-point arrays in `dtype`."""
+
+    def stays(x: Any) -> bool:
+        return isinstance(x, Float32Param)
+
+    def converted(x: Any) -> Any:
+        if stays(x):
+            return jax.tree.map(lambda array: array, x)
+        return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return jax.tree.map(converted, tree, is_leaf=stays)
 
 
 def default_dtype(saved: DTypeLike) -> np.dtype:
@@ -121,7 +188,7 @@ def weight_dtype(dtype: Any) -> np.dtype:
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
 def _random_matrix(key: jax.Array, index: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    bound = (3 / shape[1]) ** 0.5
+    bound = (3 / shape[-1]) ** 0.5
     key = jax.random.fold_in(key, index)
     return jax.random.uniform(key, shape, jnp.float32, -bound, bound).astype(dtype)
 

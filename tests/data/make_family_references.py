@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests.models import tiny
 
@@ -37,11 +37,29 @@ LONGROPE = {
     "long_factor": [4.0] * 24,
 }
 GEMMA = {"sliding_window": 7, "query_pre_attn_scalar": 40}
+GEMMA4 = {
+    "sliding_window": 7,
+    "final_logit_softcapping": 5.0,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 128,
+    "vocab_size_per_layer_input": 96,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0} | SHORT
+LATENT = {
+    "num_attention_heads": 6,
+    "num_key_value_heads": 6,
+    "head_dim": None,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
 CASES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | SHORT, "tie_word_embeddings": True}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
-    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
+    "llama-yarn": ("llama", {"rope_parameters": YARN}),
     "mistral": ("mistral", {"sliding_window": 7}),
     "nemo": ("mistral", {"sliding_window": None, "head_dim": 128, "rope_theta": 1e6}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
@@ -58,6 +76,80 @@ CASES = {
         "phi3",
         {"rope_parameters": LONGROPE, "hidden_size": 256, "head_dim": None} | SHORT,
     ),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7},
+    ),
+    "olmo3": (
+        "olmo3",
+        {
+            "sliding_window": 7,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_scaling": YARN,
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 0,
+            "num_key_value_heads": 4,
+            "num_global_key_value_heads": 2,
+            "attention_k_eq_v": True,
+        },
+    ),
+    "gemma4-e": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 6,
+            "layer_types": GEMMA4["layer_types"] * 3,
+            "num_kv_shared_layers": 4,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 16,
+        },
+    ),
+    "youtu": ("youtu", LATENT | {"q_lora_rank": 48, "attention_bias": True}),
+    "youtu-yarn": (
+        "youtu",
+        LATENT
+        | {
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+        },
+    ),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 8, "norm_topk_prob": True}),
+    "qwen3-moe-mixed": (
+        "qwen3_moe",
+        EXPERTS
+        | {"num_experts": 5, "num_hidden_layers": 4, "decoder_sparse_step": 2}
+        | {"mlp_only_layers": [3], "use_sliding_window": True, "sliding_window": 7},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 64,
+            "sliding_window": 7,
+            "swiglu_limit": 1.25,
+            "rope_parameters": YARN | {"truncate": False, "rope_theta": 150000.0},
+        },
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        LATENT
+        | EXPERTS
+        | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+        | {"first_k_dense_replace": 1, "q_lora_rank": 48},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 6}
+        | {"top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
 }
 
 
@@ -68,9 +160,15 @@ def build(family):
         del fields["head_dim"]
     config = transformers.AutoConfig.for_model(model_type, **fields)
     # Only the eager attention applies Gemma 2's soft cap.
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for name, parameter in model.named_parameters():
-        parameter.data = torch.from_numpy(tiny.seeded_tensor(name, parameter.shape))
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    # The seeds go by a checkpoint's names, and a model in memory has others for its experts.
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config, **options).save_pretrained(folder)
+        path = Path(folder, "model.safetensors")
+        tensors = {name: tiny.seeded_tensor(name, x.shape) for name, x in load_file(path).items()}
+        save_file(tensors, path)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    model.name_or_path = model.config.name_or_path = ""
     return model.eval()
 
 
@@ -81,6 +179,17 @@ def greedy(model, prompt):
         logits.append(model(torch.tensor([tokens]), use_cache=False).logits[0, -1].numpy())
         tokens.append(int(logits[-1].argmax()))
     return tokens, np.stack(logits)
+
+
+def gradient_digest(model, tokens, folder):
+    """This leaves the gradient in the place of the model's weights, to be saved as they are."""
+    tokens = torch.tensor(tokens)
+    logprobs = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(dim=1)
+    logprobs.gather(1, tokens[1:, None]).sum().backward()
+    for x in model.state_dict(keep_vars=True).values():
+        x.data = torch.zeros_like(x) if x.grad is None else x.grad
+    model.save_pretrained(folder)
+    return {name: round(x, 5) for name, x in tiny.digest(folder).items()}
 
 
 def main():
@@ -98,6 +207,8 @@ def main():
                 "shapes": {name: tensor.shape for name, tensor in saved.items()},
                 "tokens": rows,
             }
+            if family in tiny.MIXTURES:
+                described[family]["gradient"] = gradient_digest(model, rows[0], folder)
     lines = [f"{json.dumps(family)}: {json.dumps(case)}" for family, case in described.items()]
     (tiny.DATA / "families.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     np.savez_compressed(tiny.DATA / "families.npz", **logits)

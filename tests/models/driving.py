@@ -29,7 +29,9 @@ def feed(model, cache, rows, num_tokens=None):
 def teacher_forced(model, rows, prompt_lengths, num_tokens=None):
     """[rows, steps, vocab]: the logits after the prompts, then after each of the later tokens."""
     pairs = list(zip(rows, prompt_lengths, strict=True))
-    logits, cache = feed(model, new_cache(model), [row[:n] for row, n in pairs], num_tokens)
+    logits, cache = feed(
+        model, new_cache(model, len(rows)), [row[:n] for row, n in pairs], num_tokens
+    )
     steps = [logits]
     for step in range(len(rows[0]) - prompt_lengths[0] - 1):
         logits, cache = feed(model, cache, [[row[n + step]] for row, n in pairs], num_tokens)

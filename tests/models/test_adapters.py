@@ -59,5 +59,5 @@ def test_float32_adapters_on_a_bfloat16_model_have_gradients():
 def test_an_adapter_on_a_mesh_is_refused():
     model = new_model("llama3", mesh=jax.sharding.Mesh(jax.devices("cpu")[:2], "model"))
     wrap(model, "mlp.down")
-    with pytest.raises(TypeError, match=r"mlp\.down has been replaced by a LoRA.*without mesh="):
+    with pytest.raises(TypeError, match=r"mlp\.down has been replaced by a LoRA.*with_lora"):
         model.score(TOKENS, LENGTHS)

@@ -1,11 +1,15 @@
 """Every family against transformers, in prefill and in decode past the window."""
 
+import json
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pkvjax import CausalLM, generate
-from tests.marks import quick_only
+from pkvjax import LLM, CausalLM, generate
+from tests.kernels.backends import kernel_backend
+from tests.marks import exhaustive, quick_only
 from tests.models import tiny
 from tests.models.driving import teacher_forced
 
@@ -26,10 +30,34 @@ def load(folder, dtype=jnp.float32, implementation="xla"):
 
 
 @pytest.mark.parametrize(
-    "family", quick_only(["llama-linear", "qwen2", "gemma3", "phi3-longrope"], FAMILIES)
+    "family",
+    quick_only(["llama-linear", "qwen2", "gemma3", "phi3-longrope", "deepseek-v3"], FAMILIES),
 )
 def test_logits_match_transformers(family, tmp_path):
     assert errors(load(tiny.save(tmp_path, family)), family).max() < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    [
+        "mistral",
+        "gemma3",
+        "gemma4-e",
+        "gpt-oss",
+        "deepseek-v3",
+        *map(exhaustive, ["smollm3", "olmo3", "gemma4", "youtu", "qwen3-moe", "gemma4-moe"]),
+    ],
+)
+def test_llm_matches_transformers_past_the_window(family, tmp_path):
+    llm = LLM(load(tiny.save(tmp_path, family)), page_size=2, max_seqs=2, max_batch_tokens=8)
+    rows = list(zip(tiny.references()[family]["tokens"], tiny.PROMPT_LENGTHS, strict=True))
+    best = jax.nn.log_softmax(tiny.reference_logits(family)).max(axis=-1)
+    for _ in range(2):
+        results = llm.generate([row[:n] for row, n in rows], max_new_tokens=tiny.NEW_TOKENS)
+        assert [result.tokens for result in results] == [row[n:] for row, n in rows]
+        np.testing.assert_allclose([result.logprobs for result in results], best, atol=TOLERANCE)
+    assert [result.num_cached_tokens for result in results] == [12, 4]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +87,55 @@ def test_the_text_model_of_a_multimodal_gemma3(tmp_path):
     config = tiny.references()["gemma3"]["config"]
     folder = tiny.save(tmp_path, "gemma3", weights, model_type="gemma3", text_config=config)
     assert errors(load(folder), "gemma3").max() < TOLERANCE
+
+
+def test_the_text_model_of_a_multimodal_gemma4_with_weights_for_borrowed_keys(tmp_path):
+    tensors = tiny.tensors("gemma4-e")
+    spare = ("k_proj", "v_proj", "k_norm")
+    tensors |= {
+        f"model.layers.2.self_attn.{part}.weight": tensors[
+            f"model.layers.0.self_attn.{part}.weight"
+        ]
+        for part in spare
+    }
+    weights = {name.replace("model.", "model.language_model.", 1): x for name, x in tensors.items()}
+    for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio"):
+        weights[f"model.{part}.weight"] = np.ones(3, np.float32)
+    folder = tiny.save(tmp_path, "gemma4-e", weights)
+    # As transformers 5.17 wrote it, with no per_layer_config.
+    text = tiny.references()["gemma4-e"]["config"] | {"global_head_dim": 128}
+    del text["per_layer_config"], text["architectures"]
+    outer = {"model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"]}
+    (folder / "config.json").write_text(json.dumps(outer | {"text_config": text}))
+    model = load(folder)
+    assert errors(model, "gemma4-e").max() < TOLERANCE
+    model.save_pretrained(tmp_path / "saved")
+    jax.tree.map(np.testing.assert_array_equal, load(tmp_path / "saved"), model)
+
+
+@pytest.mark.slow
+def test_per_layer_inputs_follow_the_tokens_that_a_long_step_keeps(tmp_path):
+    model = load(tiny.save(tmp_path, "gemma4-e"))
+    assert errors(model, "gemma4-e", num_tokens=520).max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("gemma4", {"enable_moe_block": True}, "num_experts is missing"),
+        ("qwen3-moe", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9, .* only 8 experts"),
+        ("deepseek-v3", {"num_experts_per_tok": 7}, "only 6 experts"),
+        ("deepseek-v3", {"n_group": 5}, r"n_group is 5, but must divide n_routed_experts \(12"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("deepseek-v3", {"quantization_config": {"quant_method": "fp8"}}, "quantized .*'fp8'"),
+        ("qwen3-moe", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized .*'mxfp4'"),
+        ("gemma4-e", {"vocab_size_per_layer_input": 90}, "vocab_size_per_layer_input is 90"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+    ],
+)
+def test_a_variant_that_cannot_run_is_refused(family, change, message):
+    with pytest.raises(ValueError, match=message):
+        CausalLM.from_config(tiny.references()[family]["config"] | change)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
@@ -93,14 +170,54 @@ def check_greedy_tokens(model, family, error):
 
 
 @pytest.mark.slow
-def test_bfloat16(tmp_path):
-    model, error = check_in_bfloat16("qwen3", tiny.save(tmp_path, "qwen3"), "xla")
-    check_greedy_tokens(model, "qwen3", error)
+@pytest.mark.parametrize(
+    "family", ["qwen3", *map(exhaustive, ["smollm3", "olmo3", "gemma4", "gemma4-e", "youtu"])]
+)
+def test_bfloat16(family, tmp_path):
+    model, error = check_in_bfloat16(family, tiny.save(tmp_path, family), "xla")
+    if family == "qwen3":
+        check_greedy_tokens(model, family, error)
+
+
+REAL_SIZES = {
+    "youtu": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64},
+    "gemma4": {"per_layer_config": {"1": {"head_dim": 512, "num_key_value_heads": 2}}},
+}
+
+
+@pytest.mark.parametrize("family", REAL_SIZES)
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("hopper", marks=pytest.mark.gpu),
+        exhaustive("interpret"),
+    ],
+)
+def test_bfloat16_through_the_wide_kernel(family, backend):
+    reference = tiny.references()[family]
+
+    def logits(dtype, implementation):
+        config = reference["config"] | REAL_SIZES[family]
+        model = CausalLM.from_config(config, dtype=jnp.bfloat16, implementation=implementation)
+        rows = [
+            row[: n + 2] for row, n in zip(reference["tokens"], tiny.PROMPT_LENGTHS, strict=True)
+        ]
+        return teacher_forced(model.astype(dtype), rows, tiny.PROMPT_LENGTHS, 18)
+
+    exact = logits(jnp.float32, "xla")
+    plain = np.abs(logits(jnp.bfloat16, "xla") - exact)
+    with kernel_backend(backend):
+        ours = np.abs(logits(jnp.bfloat16, "pallas") - exact)
+    assert ours.mean() <= 2 * plain.mean() < 0.1 * exact.std()
+    assert ours.max() <= 2 * plain.max()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [family for family in FAMILIES if not family.startswith(("youtu", *tiny.MIXTURES))]
+)
 def test_bfloat16_through_the_kernels(family, tmp_path):
+    """The tiny Youtu's latent is too small for the kernels. Mixtures are in test_experts.py."""
     model, error = check_in_bfloat16(family, tiny.save(tmp_path, family), "pallas")
     if family in ("llama3", "qwen3", "gemma2"):
         check_greedy_tokens(model, family, error)

@@ -12,7 +12,7 @@ import pytest
 from pallas_kernels.common import target
 from pallas_kernels.matmul import tuning
 from pkvjax import CausalLM
-from pkvjax.models.families import ACTIVATIONS, Norm
+from pkvjax.models.architecture import ACTIVATIONS, Norm
 from pkvjax.models.matmul import Operands, fused_matmul, matmul
 from tests.kernels.backends import H100, kernel_backend, kernels_in, needs_kernels, pretend
 from tests.models import tiny
@@ -265,9 +265,9 @@ def test_a_model_lowers_for_a_mesh_and_has_gradients():
     def loss(model):
         return model.score([[1, 2, 3]], [3]).sum()
 
-    # Four matmuls, RoPE, attention and its combine; a gradient has the last two, at most twice.
-    assert kernels_in(loss, model) == 7
-    assert kernels_in(jax.grad(loss), model) in (2, 4)
+    # Four matmuls, RoPE and attention. A gradient has only attention and its two backward kernels.
+    assert kernels_in(loss, model) == 6
+    assert kernels_in(jax.grad(loss), model) == 3
 
 
 @pytest.mark.parametrize("multiprocessors", [*SMALLER_CARDS, 132])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pkvjax import Batch, KVPages
-from pkvjax.models.families import Norm
+from pkvjax.models.architecture import Norm
 from pkvjax.models.qkv import Projected, split_and_write
 from tests.kernels.backends import kernel_backend, kernels_in, needs_kernels
 

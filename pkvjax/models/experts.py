@@ -1,0 +1,127 @@
+"""Mixtures of experts, which take the place of a layer's MLP."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from pkvjax._sharding import varying_alike
+from pkvjax.models.architecture import ACTIVATIONS, ClampedGate, MixtureSettings, MLPSettings
+from pkvjax.models.layers import Divided, GatedMLP, RMSNorm, parameter, take_rows
+from pkvjax.models.permutation import arrange
+from pkvjax.models.router import Choice, Router
+from pkvjax.models.weights import Stack, Weight
+
+Hidden = Float[Array, "tokens hidden"]
+
+
+class ExpertLinear(Divided):
+    """A linear layer of each expert. `weight` describes one, and `stack` their tensor."""
+
+    def __init__(self, weight: Weight, stack: Stack, *, bias: bool) -> None:
+        assert weight.split_axis is not None
+        self.split_axis = weight.split_axis + 1
+        self.weight = parameter(
+            dataclasses.replace(weight, stack=stack, split_axis=self.split_axis)
+        )
+        name, axis = f"{stack.name}_bias", 1 if weight.split_axis == 0 else None
+        biases = Weight((name,), weight.sections, split_axis=axis, stack=Stack(name, stack.experts))
+        self.bias = parameter(biases) if bias else None
+
+
+class Experts(nnx.Module):
+    """Gated MLPs, of which each token takes a few. A mesh divides each as it does a `GatedMLP`."""
+
+    def __init__(self, name: str, settings: MixtureSettings) -> None:
+        def linear(part: str, projections: tuple[str, ...], weight: Weight) -> ExpertLinear:
+            stack = Stack(f"{name}.{part}", settings.router.num_experts, settings.transposed)
+            apart = tuple(f"{name}.{{}}.{projection}.weight" for projection in projections)
+            names = (stack.name,) if settings.stacked else apart
+            return ExpertLinear(dataclasses.replace(weight, names=names), stack, bias=settings.bias)
+
+        self.settings, hidden, width = settings, settings.hidden_size, settings.width
+        gate_up = Weight((), (width, width), hidden, groups=width, split_axis=0)
+        if settings.transposed:  # its gates and values alternate already
+            gate_up = Weight((), (2 * width,), hidden, split_axis=0)
+        self.gate_up = linear("gate_up_proj", settings.projections, gate_up)
+        self.down = linear("down_proj", ("down_proj",), Weight((), (hidden,), width, split_axis=1))
+
+    def __call__(
+        self, x: Hidden, choice: Choice, over: tuple[str, ...], shared: Hidden | None = None
+    ) -> Hidden:
+        """The weighted sum of the chosen experts, and of this device's part of a `shared` one."""
+        y = self._weighted_sum(x, choice) if len(x) else jnp.zeros(x.shape, jnp.float32)
+        y = (y if shared is None else y + shared.astype(jnp.float32)).astype(x.dtype)
+        y = jax.lax.psum(y, over) if over else y
+        if self.down.bias is None:
+            return y
+        return y + _weighted(take_rows(self.down.bias[...], choice.experts), choice).astype(y.dtype)
+
+    def _weighted_sum(self, x: Hidden, choice: Choice) -> Hidden:
+        settings, gate_up, down = self.settings, self.gate_up.weight[...], self.down.weight[...]
+        # Before the tokens are repeated, so that the devices sum a smaller gradient.
+        x, choice = varying_alike((x.astype(gate_up.dtype), choice), gate_up)
+        rows = arrange(choice.experts, down, settings.use_kernels)
+        if settings.clamped_gate is None or self.gate_up.bias is None:
+            gated = rows.multiply(rows.dispatch(x), gate_up, ACTIVATIONS[settings.activation])
+        else:
+            pairs = rows.add_bias(rows.multiply(rows.dispatch(x), gate_up), self.gate_up.bias[...])
+            gated = _clamped_gate(pairs, settings.clamped_gate)
+        return _weighted(rows.collect(rows.multiply(gated, down)), choice)
+
+
+def _weighted(values: Float[Array, "tokens top_k hidden"], choice: Choice) -> Hidden:
+    return (values.astype(jnp.float32) * choice.weights[:, :, None]).sum(axis=1)
+
+
+def _clamped_gate(y: Float[Array, "rows pairs"], settings: ClampedGate) -> Array:
+    pairs, limit = y.reshape(len(y), -1, 2).astype(jnp.float32), settings.limit
+    gate, value = jnp.minimum(pairs[..., 0], limit), jnp.clip(pairs[..., 1], -limit, limit)
+    return (gate * jax.nn.sigmoid(settings.slope * gate) * (value + 1)).astype(y.dtype)
+
+
+class Mixture(nnx.Module):
+    """A router and its experts, and perhaps a shared expert that every token takes."""
+
+    def __init__(self, name: str, settings: MixtureSettings) -> None:
+        router, shared = settings.router, settings.shared
+        self.router = Router(f"{name}.{router.name}", settings.hidden_size, router)
+        self.experts = Experts(f"{name}.experts", settings)
+        self.shared = None if shared is None else GatedMLP(f"{name}.shared_experts", shared)
+
+    def __call__(
+        self, x: Hidden, over: tuple[str, ...] = (), *, norm: RMSNorm, residual: Hidden
+    ) -> Hidden:
+        x = norm(x)
+        shared = None if self.shared is None else self.shared(x, norm=None)
+        return residual + self.experts(x, self.router(x), over, shared)
+
+
+class MixtureBesideMLP(nnx.Module):
+    """The sum of a mixture and a dense MLP, each between norms of its own, as Gemma 4 has it."""
+
+    def __init__(self, layer: str, settings: MixtureSettings) -> None:
+        router, hidden = settings.router, settings.hidden_size
+        assert settings.shared is not None and router.norm is not None
+        self.router = Router(f"{layer}.{router.name}", hidden, router)
+        self.experts = Experts(f"{layer}.experts", settings)
+        self.shared = GatedMLP(f"{layer}.mlp", settings.shared)
+        self.experts_norm, self.shared_out_norm, self.experts_out_norm = (
+            RMSNorm(f"{layer}.{place}_feedforward_layernorm_{number}", hidden, router.norm)
+            for place, number in (("pre", 2), ("post", 1), ("post", 2))
+        )
+
+    def __call__(self, x: Hidden, over: tuple[str, ...] = (), *, norm: RMSNorm) -> Hidden:
+        mixed = self.experts(self.experts_norm(x), self.router(x), over)
+        return self.shared_out_norm(self.shared(x, over, norm=norm)) + self.experts_out_norm(mixed)
+
+
+def make_mlp(layer: str, settings: MLPSettings) -> nnx.Module:
+    """What follows the attention of the layer that a checkpoint calls `layer`."""
+    if not isinstance(settings, MixtureSettings):
+        return GatedMLP(f"{layer}.mlp", settings)
+    if settings.beside_mlp:
+        return MixtureBesideMLP(layer, settings)
+    return Mixture(f"{layer}.mlp", settings)

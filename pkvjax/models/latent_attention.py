@@ -1,0 +1,97 @@
+"""Multi-head latent attention (MLA), which attends to the latents without expanding them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from pkvjax.attention.options import ScoreFn
+from pkvjax.models.architecture import AttentionSettings, LatentSettings
+from pkvjax.models.attention import attend
+from pkvjax.models.layers import Linear, RMSNorm, project
+from pkvjax.models.matmul import precision_for
+from pkvjax.models.packing import PoolData
+from pkvjax.models.qkv import Queries
+from pkvjax.models.rope import Rotation, rotate
+from pkvjax.pages.batch import Batch
+from pkvjax.pages.pool import LatentPages
+from pkvjax.pages.write import write_kv
+
+
+class LatentAttention(nnx.Module):
+    """It has the two halves of `Attention`.
+
+    `kv_up` would turn a latent into each head's key and value. Its part for the keys is applied to
+    the queries instead, and its part for the values to the output. On a mesh every device computes
+    the latents, and has its own heads.
+    """
+
+    def __init__(self, name: str, settings: AttentionSettings, latent: LatentSettings) -> None:
+        def linear(
+            part: str, inputs: int, outputs: int, axis: int | None, bias: bool = False
+        ) -> Linear:
+            return Linear(
+                [f"{name}.{part}"],
+                (outputs,),
+                inputs,
+                bias=bias,
+                split_axis=axis,
+                use_kernel=settings.use_kernels,
+                groups=settings.num_q_heads if axis == 0 else 1,
+            )
+
+        self.settings, self.latent = settings, latent
+        hidden, heads, bias = settings.hidden_size, settings.num_q_heads, settings.qkv_bias
+        rank, q_size = latent.q_rank, heads * (latent.key_dim + latent.rope_dim)
+        self.q_down = linear("q_a_proj", hidden, rank, None, bias) if rank else None
+        self.q_norm = RMSNorm(f"{name}.q_a_layernorm", rank, latent.norm) if rank else None
+        self.q = linear("q_b_proj" if rank else "q_proj", rank or hidden, q_size, 0)
+        self.kv_down = linear("kv_a_proj_with_mqa", hidden, settings.head_dim, None, bias)
+        self.kv_norm = RMSNorm(f"{name}.kv_a_layernorm", latent.dim, latent.norm)
+        self.kv_up = linear("kv_b_proj", latent.dim, heads * (latent.key_dim + latent.value_dim), 0)
+        self.out = linear("o_proj", heads * latent.value_dim, hidden, 1, settings.out_bias)
+
+    def _write(
+        self,
+        x: Float[Array, "tokens hidden"],
+        norm: RMSNorm | None,
+        rotation: Rotation,
+        pages: LatentPages,
+        batch: Batch,
+        over: tuple[str, ...],
+    ) -> tuple[Queries, PoolData]:
+        latents, k_rope = jnp.split(project(self.kv_down, x, norm=norm), [self.latent.dim], axis=1)
+        k_rope = self._rotate(k_rope[:, None], rotation)[:, 0]
+        pages = write_kv(pages, self.kv_norm(latents), k_rope, batch)
+
+        if self.q_down is not None:
+            x, norm = project(self.q_down, x, norm=norm), self.q_norm
+        q, size = project(self.q, x, norm=norm), self.latent.key_dim + self.latent.rope_dim
+        q, q_rope = jnp.split(q.reshape(len(q), q.shape[1] // size, size), [self.latent.key_dim], 2)
+        q = self._times_kv_up("thk,hkl->thl", q, slice(None, self.latent.key_dim))
+        return jnp.concatenate([q, self._rotate(q_rope, rotation)], axis=2), pages.data
+
+    def _attend(
+        self, q: Queries, pages: LatentPages, batch: Batch, score_fn: ScoreFn | None
+    ) -> Float[Array, "tokens heads"]:
+        latents = attend(self.settings, q, pages, batch, score_fn)
+        values = self._times_kv_up("thl,hvl->thv", latents, slice(self.latent.key_dim, None))
+        return jax.lax.collapse(values, 1)
+
+    def _times_kv_up(self, equation: str, x: Array, rows: slice) -> Array:
+        """Multiplies each head of `x` by some of that head's rows."""
+        if not isinstance(self.kv_up, Linear):
+            raise TypeError(
+                f"A layer's attention.kv_up has been replaced by a {type(self.kv_up).__name__}, "
+                "but latent attention needs its matrix. Use model.with_lora."
+            )
+        matrices = (w.reshape(x.shape[1], -1, self.latent.dim) for w in self.kv_up.matrices())
+        einsum = functools.partial(jnp.einsum, equation, precision=precision_for(x.dtype))
+        return jax.tree.reduce(jnp.add, [einsum(x, w[:, rows]) for w in matrices])
+
+    def _rotate(self, x: Float[Array, "tokens heads rope_dim"], rotation: Rotation) -> Array:
+        if self.latent.interleaved:
+            x = jnp.concatenate([x[..., ::2], x[..., 1::2]], axis=-1)
+        return rotate(x, rotation)

@@ -1,0 +1,91 @@
+"""The router, which chooses each token's experts and their weights in its output."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Float32, Int32
+
+from pkvjax.models.architecture import RouterSettings
+from pkvjax.models.layers import parameter
+from pkvjax.models.matmul import Operands, matmul, rms_norm
+from pkvjax.models.weights import Float32Param, Weight
+
+
+class Choice(NamedTuple):
+    experts: Int32[Array, "tokens top_k"]  # always in range, and distinct within a token
+    weights: Float32[Array, "tokens top_k"]
+
+
+class Router(nnx.Module):
+    """Scores the experts in float32. Every device of a mesh has all of it."""
+
+    def __init__(self, name: str, hidden_size: int, settings: RouterSettings) -> None:
+        def vector(part: str, size: int = settings.num_experts, initial: float = 0) -> nnx.Param:
+            return parameter(Weight((f"{name}.{part}",), (size,), initial=initial))
+
+        self.settings, experts, has_norm = settings, (settings.num_experts,), settings.norm
+        matrix = f"{name}.proj.weight" if has_norm else f"{name}.weight"
+        self.weight = parameter(Weight((matrix,), experts, hidden_size))
+        self.bias = vector("bias") if settings.bias else None
+        self.norm_gain = vector("scale", hidden_size, 1) if has_norm else None
+        self.expert_gains = vector("per_expert_scale", initial=1) if has_norm else None
+        balance = Weight((f"{name}.e_score_correction_bias",), experts, float32=True)
+        self.choice_bias = Float32Param(balance) if settings.scoring == "sigmoid" else None
+
+    def __call__(self, x: Float[Array, "tokens hidden"]) -> Choice:
+        settings = self.settings
+        logits = merits = self._logits(x)
+        if self.choice_bias is not None:
+            merits = self._in_best_groups(jax.nn.sigmoid(logits) + _float32(self.choice_bias)[None])
+        shape = len(x), settings.top_k, settings.num_experts
+        place, expert = (jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
+        experts = jnp.where(_ranks(merits)[:, None] == place, expert, 0).sum(2, dtype=jnp.int32)
+        weights = self._weights(jnp.take_along_axis(logits, experts, 1, mode="clip"), logits)
+        if self.expert_gains is not None:
+            weights *= jnp.take(_float32(self.expert_gains), experts, mode="clip")
+        return Choice(experts, weights * settings.gain)
+
+    def _weights(self, chosen: Float32[Array, "tokens top_k"], logits: Array) -> Array:
+        if self.settings.scoring == "sigmoid":
+            weights = jax.nn.sigmoid(chosen)
+        elif self.settings.normalise:
+            weights = jnp.exp(chosen - chosen[:, :1])  # the first is the largest
+        else:
+            weights = jnp.exp(chosen - jax.nn.logsumexp(logits, axis=1, keepdims=True))
+        if self.settings.normalise:
+            return weights / (weights.sum(axis=1, keepdims=True) + 1e-20)
+        return weights
+
+    def _logits(self, x: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens experts"]:
+        if self.norm_gain is not None and self.settings.norm is not None:
+            x = rms_norm(x, _float32(self.norm_gain) * x.shape[1] ** -0.5, self.settings.norm)
+        logits = matmul(Operands(x, self.weight[...]), dtype=jnp.float32)
+        return logits if self.bias is None else logits + _float32(self.bias)[None]
+
+    def _in_best_groups(self, merits: Float32[Array, "tokens experts"]) -> Array:
+        """Rules out the other groups of experts. A group is as good as its two best together."""
+        settings = self.settings
+        if settings.top_groups == settings.groups:
+            return merits
+        grouped = merits.reshape(len(merits), settings.groups, merits.shape[1] // settings.groups)
+        of_groups = jnp.where(_ranks(grouped) < 2, grouped, 0).sum(axis=2)
+        is_kept = _ranks(of_groups) < settings.top_groups
+        return jnp.where(is_kept[:, :, None], grouped, -jnp.inf).reshape(merits.shape)
+
+
+def _float32(variable: nnx.Param) -> Float32[Array, "..."]:
+    return variable[...].astype(jnp.float32)
+
+
+def _ranks(values: Float32[Array, "*rows n"]) -> Int32[Array, "*rows n"]:
+    """Each value's place from the largest down: a permutation, even with ties and NaN.
+
+    Comparing all pairs fuses into one small kernel, where `lax.top_k` would sort.
+    """
+    values = jnp.where(jnp.isnan(values), jnp.inf, values)
+    own, other = values[..., :, None], values[..., None, :]
+    pairs, last = (*values.shape, values.shape[-1]), values.ndim
+    i, j = (jax.lax.broadcasted_iota(jnp.int32, pairs, axis) for axis in (last - 1, last))
+    return jnp.where(j < i, other >= own, other > own).sum(axis=-1, dtype=jnp.int32)

@@ -1,0 +1,185 @@
+"""Teacher-forced log-probabilities, of whole rows and of samples that share their prompts."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from pkvjax._checks import int_array, int_at_least, is_concrete
+from pkvjax.models.layers import take_rows
+from pkvjax.models.logprobs import Scores
+from pkvjax.models.packing import Packed, pack
+from pkvjax.models.trunk import run_layers
+from pkvjax.models.vocabulary import check_ids
+from pkvjax.pages.batch import ragged_indices
+
+_FEWEST_TOKENS = 128  # that an inferred `num_tokens` is rounded up to
+
+
+class Rows(NamedTuple):
+    """Right-padded tokens."""
+
+    tokens: Int[Array, "rows length"]
+    lengths: Int[Array, " rows"]
+
+
+def checked_rows(
+    tokens: Any,
+    lengths: Any,
+    vocab_size: int,
+    *,
+    names: tuple[str, str] = ("tokens", "lengths"),
+    shortest: int = 0,
+) -> Rows:
+    tokens = int_array(names[0], tokens, "rows", "length")
+    lengths = int_array(names[1], lengths, "rows")
+    rows, width = tokens.shape
+    if len(lengths) != rows:
+        raise ValueError(f"{names[1]} has {len(lengths)} rows, but {names[0]} has {rows}.")
+    if is_concrete(lengths):
+        known = np.asarray(lengths)
+        if (bad := known[(known < shortest) | (known > width)]).size:
+            raise ValueError(
+                f"{names[1]} holds {bad[0]}, but rows of {names[0]} have {shortest} to {width} "
+                "tokens."
+            )
+        if is_concrete(tokens):
+            check_ids(names[0], np.asarray(tokens)[np.arange(width) < known[:, None]], vocab_size)
+    return Rows(tokens, lengths)
+
+
+def checked_groups(
+    prompts: Any, prompt_lens: Any, tokens: Any, lengths: Any, vocab_size: int
+) -> tuple[Rows, Rows]:
+    """Prompts, and the same number of samples for each."""
+    names = "prompts", "prompt_lens"
+    prompts = checked_rows(prompts, prompt_lens, vocab_size, names=names, shortest=1)
+    samples = checked_rows(tokens, lengths, vocab_size)
+    rows, shape = len(samples.tokens), prompts.tokens.shape
+    if rows and (0 in shape or rows % shape[0]):
+        raise ValueError(
+            f"tokens has {rows} rows, and prompts has shape {shape}. "
+            "Give every prompt the same number of samples; spare ones can have length 0."
+        )
+    return prompts, samples
+
+
+def checked_temperature(temperature: Any) -> Float[Array, ""]:
+    value = np.asarray(temperature) if is_concrete(temperature) else jnp.asarray(temperature)
+    is_number = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
+    if value.ndim or not is_number:
+        raise TypeError(f"temperature must be one number, got {temperature!r}.")
+    if is_concrete(value) and not 0 < value < math.inf:
+        raise ValueError(
+            f"temperature must be above 0 and finite, got {temperature}. Score greedy samples at 1."
+        )
+    return jnp.asarray(value, jnp.float32)
+
+
+def token_budget(num_tokens: Any, *parts: Rows) -> int:
+    """The size of the packed token axis. It is `num_tokens`, checked, or else inferred."""
+    padded = sum(part.tokens.size for part in parts)
+    is_known = is_concrete([part.lengths for part in parts])
+    real = sum(int(np.asarray(part.lengths).sum()) for part in parts) if is_known else None
+    if num_tokens is None:
+        return padded if real is None else min(_bucket(real), padded)
+    num_tokens = int_at_least("num_tokens", num_tokens, 0)
+    if real is not None and real > num_tokens:
+        raise ValueError(
+            f"The rows have {real} tokens in all, but num_tokens is {num_tokens}. "
+            "Raise num_tokens or leave it out."
+        )
+    return min(max(num_tokens, 1), padded)
+
+
+def _bucket(count: int) -> int:
+    """The next of 128, 192, 256, 384, 512 and so on."""
+    power = 1 << (max(count, _FEWEST_TOKENS) - 1).bit_length()
+    return 3 * power // 4 if _FEWEST_TOKENS < count <= 3 * power // 4 else power
+
+
+_compiled = functools.partial(jax.jit, static_argnames=("with_entropy", "num_tokens"))
+
+
+@_compiled
+def score_rows(
+    model: Any, rows: Rows, temperature: Array, *, with_entropy: bool, num_tokens: int
+) -> Scores:
+    """The scores of every token but each row's first. A row's last token is never fed."""
+    count, width = rows.tokens.shape
+    if count == 0 or width < 2:
+        return _nothing((count, max(width - 1, 0)), with_entropy)
+    lengths = jnp.clip(rows.lengths, 1, width) - 1
+    no_samples = jnp.zeros((count, 0, 0), jnp.int32), jnp.zeros((count, 0), jnp.int32)
+    packed = pack(rows.tokens, lengths, *no_samples, num_tokens)
+    sources = packed.starts + jnp.arange(width - 1, dtype=jnp.int32)[None, :]
+    targets = Rows(rows.tokens[:, 1:], lengths)
+    return _score(model, packed, targets, sources, packed.fits[:, 0], temperature, with_entropy)
+
+
+@_compiled
+def score_forked(
+    model: Any,
+    prompts: Rows,
+    samples: Rows,
+    temperature: Array,
+    *,
+    with_entropy: bool,
+    num_tokens: int,
+) -> Scores:
+    """The scores of every token of `samples`, of which each prompt has as many."""
+    (count, prompt_width), (rows, width) = prompts.tokens.shape, samples.tokens.shape
+    if samples.tokens.size == 0:
+        return _nothing((rows, width), with_entropy)
+    prompt_lens = jnp.clip(prompts.lengths, 0, prompt_width)
+    lengths = jnp.clip(samples.lengths, 0, width)
+    fed = samples.tokens.reshape(count, -1, width), jnp.maximum(lengths - 1, 0).reshape(count, -1)
+    packed = pack(prompts.tokens, prompt_lens, *fed, num_tokens)
+
+    # A sample's first token is predicted by its prompt's last.
+    lasts = jnp.repeat(packed.starts[:, 0] + prompt_lens - 1, rows // count)
+    others = packed.starts[:, 1:].reshape(rows, 1) + jnp.arange(width - 1, dtype=jnp.int32)[None, :]
+    sources = jnp.concatenate([lasts[:, None], others], axis=1)
+    is_valid = (packed.fits[:, 1:] & (prompt_lens > 0)[:, None]).ravel()
+    targets = Rows(samples.tokens, lengths)
+    return _score(model, packed, targets, sources, is_valid, temperature, with_entropy)
+
+
+def _score(
+    model: Any,
+    packed: Packed,
+    targets: Rows,
+    sources: Int[Array, "rows length"],
+    is_valid: Bool[Array, " rows"],
+    temperature: Array,
+    with_entropy: bool,
+) -> Scores:
+    """Scores each target from the packed token `sources` names. An invalid row gets NaN."""
+    x = model.vocabulary.embed(packed.tokens)
+    x, _ = run_layers(model, packed.tokens, x, packed.scratch, packed.batch)
+
+    # The head takes the targets packed too. Only a row's first can be without a token of its own.
+    size = min(targets.tokens.size, len(x) + len(sources))
+    counts = jnp.where(is_valid, targets.lengths, 0)
+    row, index, is_real = ragged_indices(counts, size)
+    source, target = (each.at[row, index].get(mode="clip") for each in (sources, targets.tokens))
+    x = jnp.where(is_real[:, None], take_rows(x, source), 0)
+    scores = model.vocabulary.score(x, target, temperature, with_entropy)
+
+    columns = jnp.arange(sources.shape[1], dtype=jnp.int32)[None, :]
+    places = (jnp.cumsum(counts, dtype=jnp.int32) - counts)[:, None] + columns
+
+    def padded(values: Float[Array, " size"]) -> Float[Array, "rows length"]:
+        values = jnp.where(is_valid[:, None], jnp.take(values, places, mode="clip"), jnp.nan)
+        return jnp.where(columns < targets.lengths[:, None], values, 0)
+
+    return jax.tree.map(padded, scores)
+
+
+def _nothing(shape: tuple[int, int], with_entropy: bool) -> Scores:
+    zeros = jnp.zeros(shape, jnp.float32)
+    return Scores(zeros, zeros if with_entropy else None)

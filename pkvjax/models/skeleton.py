@@ -1,0 +1,42 @@
+"""A model's modules as first built, with a description in the place of each array."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from pkvjax.models.architecture import Architecture
+from pkvjax.models.decoder import DecoderLayer
+from pkvjax.models.layers import is_linear
+from pkvjax.models.vocabulary import Vocabulary
+
+
+def build(architecture: Architecture, mesh: Mesh | None) -> tuple[Vocabulary, nnx.List]:
+    layers = nnx.List(
+        DecoderLayer(f"model.layers.{index}", settings, mesh)
+        for index, settings in enumerate(architecture.layers)
+    )
+    return Vocabulary(architecture), layers
+
+
+def described(model: Any) -> list[tuple[Any, Any]]:
+    """Each linear layer and each other array of `model`, after its counterpart in the skeleton.
+
+    The skeleton knows their names in a checkpoint, which like layers cannot hold themselves.
+    """
+    vocabulary, layers = build(model._architecture, model.mesh)
+    plans = _by_path(vocabulary, ".vocabulary") | _by_path(layers, ".layers")
+    found = _by_path(model, "")
+    if odd := sorted(found.keys() - plans.keys()) or sorted(plans.keys() - found.keys()):
+        raise ValueError(
+            f"model{odd[0].removesuffix('.value')} has been added, replaced or removed, so the "
+            "model no longer has a checkpoint's layout. For LoRA, use with_lora alone; store a "
+            "model with modules of your own through nnx.state."
+        )
+    return [(plan, found[path]) for path, plan in plans.items()]
+
+
+def _by_path(module: Any, prefix: str) -> dict[str, Any]:
+    nodes = jax.tree.leaves_with_path(module, is_leaf=is_linear)
+    return {prefix + jax.tree_util.keystr(path): node for path, node in nodes}

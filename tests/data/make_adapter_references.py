@@ -1,0 +1,91 @@
+"""Write adapters.json and adapters.npz: LoRA on the tiny models, as PEFT and transformers run it.
+
+Each adapter is made and saved by PEFT, then loaded and saved again by pkvjax. The logits are those
+of PEFT's own model, of PEFT on our `save_adapter`, and of transformers on our `save_pretrained`.
+
+Needs torch and peft. From the repository's root: python -m tests.data.make_adapter_references
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import peft
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+from pkvjax import CausalLM
+from tests.data.make_family_references import build
+from tests.models import tiny
+
+CASES = {
+    "llama2": {"target_modules": "all-linear", "r": 4, "lora_alpha": 8, "lora_dropout": 0.1},
+    "qwen3": {"target_modules": ["q_proj", "v_proj"], "r": 3, "use_rslora": True},
+    "gemma3": {
+        "target_modules": r".*\.(k|o|up|down)_proj",
+        "exclude_modules": ["1.mlp.down_proj"],
+        "r": 2,
+        "rank_pattern": {"up_proj": 5},
+        "alpha_pattern": {"layers.0.self_attn.k_proj": 3},
+    },
+    "phi3": {"target_modules": ["qkv_proj", "gate_up_proj"], "layers_to_transform": [0], "r": 2},
+    "smollm3": {"target_modules": ["k_proj"], "r": 2},
+    "olmo3": {"target_modules": ["q_proj", "k_proj"], "r": 2},
+    "gemma4": {"target_modules": ["k_proj", "v_proj"], "r": 2},
+    "gemma4-e": {"target_modules": "all-linear", "r": 2},
+    "youtu": {"target_modules": "all-linear", "r": 2},
+}
+
+
+@torch.no_grad()
+def logits_of(model, family):
+    """After the first row of the family's references."""
+    tokens = torch.tensor(tiny.references()[family]["tokens"][:1])
+    return model.eval()(input_ids=tokens, use_cache=False).logits[0, -1].numpy()
+
+
+def read_config(folder):
+    return json.loads((folder / "adapter_config.json").read_text())
+
+
+def run(family, folder):
+    model = peft.get_peft_model(
+        build(family), peft.LoraConfig(task_type="CAUSAL_LM", **CASES[family])
+    )
+    shapes = {name: list(x.shape) for name, x in peft.get_peft_model_state_dict(model).items()}
+    tensors = {name: torch.from_numpy(x) for name, x in tiny.adapter_tensors(shapes).items()}
+    peft.set_peft_model_state_dict(model, tensors)
+    model.save_pretrained(folder / "theirs")
+    assert load_file(folder / "theirs/adapter_model.safetensors").keys() == shapes.keys()
+
+    ours = CausalLM.from_pretrained(tiny.save(folder / "base", family), adapter=folder / "theirs")
+    ours.save_adapter(folder / "ours")
+    ours.save_pretrained(folder / "merged", max_shard_bytes=200_000)
+    options = {"attn_implementation": "eager"}
+    models = (
+        model,
+        peft.AutoPeftModelForCausalLM.from_pretrained(folder / "ours", **options),
+        transformers.AutoModelForCausalLM.from_pretrained(folder / "merged", **options),
+    )
+    case = {
+        "config": read_config(folder / "theirs"),
+        "shapes": shapes,
+        "our_config": read_config(folder / "ours") | {"base_model_name_or_path": None},
+    }
+    return case, np.stack([logits_of(each, family) for each in models])
+
+
+def main():
+    lines, logits = [], {}
+    for family in CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            case, logits[family] = run(family, Path(folder))
+        lines.append(f"{json.dumps(family)}: {json.dumps(case)}")
+    (tiny.DATA / "adapters.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    np.savez_compressed(tiny.DATA / "adapters.npz", **logits)
+
+
+if __name__ == "__main__":
+    main()
