@@ -106,7 +106,7 @@ def _beam_search(request: Request, cache: KVCache | None, length_penalty: Array)
         return rearranged(
             cache,
             jnp.arange(cache.max_seqs, dtype=jnp.int32).at[: request.rows].set(parents.ravel()),
-            cache.lengths.at[: request.rows].set(limits.ravel()),
+            jnp.full_like(cache.lengths, cache.max_seq_len).at[: request.rows].set(limits.ravel()),
         )
 
     def advance(carry: tuple[_State, KVCache]) -> tuple[_State, KVCache]:
@@ -114,7 +114,7 @@ def _beam_search(request: Request, cache: KVCache | None, length_penalty: Array)
         cache = reorder(cache, state.parents, state.searching)
         last = state.running.tokens[:, :, state.step - 1].ravel()
         active = jnp.repeat(state.searching, num_beams) & ~failed(cache)
-        logits, cache = request.decode(cache, last, active)
+        logits, cache = request.decode(cache, last, active, frees=False)
         logits = logits.reshape(num_prompts, num_beams, -1)
         return _select(state, logits, failed(cache), request, length_penalty), cache
 
@@ -147,9 +147,8 @@ def _select(
     """Extends the running beams by one token, and moves those that end to the finished ones."""
     num_prompts, num_beams, vocab = logits.shape
     length, searching = state.step + 1, state.searching & ~has_failed
-    log_total, faults = (
-        x.reshape(num_prompts, num_beams) for x in check_logits(logits.reshape(-1, vocab))
-    )
+    checked = check_logits(logits.reshape(-1, vocab), request.model.batch_invariant)
+    log_total, faults = (x.reshape(num_prompts, num_beams) for x in checked)
     exists = state.running.scores > -jnp.inf
     faults = jnp.where(searching[:, None] & exists, faults, state.faults)
     searching &= (faults == 0).all(axis=1)

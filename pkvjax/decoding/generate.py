@@ -99,8 +99,9 @@ def _generate(
 
     def emit(state: _State, logits: Array, cache: KVCache) -> _State:
         step, _, active, faults, out = state
+        history = History(*prompts, out.tokens, out.lengths)
         token, logprob, fault = sample(
-            logits, options, keys, History(*prompts, out.tokens, out.lengths)
+            logits, options, keys, history, request.model.batch_invariant
         )
         active &= ~failed(cache)
         faults = jnp.where(active, fault, faults)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int
 
 from pkvjax.cache import arguments
 from pkvjax.cache.kv_cache import KVCache
+from pkvjax.cache.spec import CacheSpec
 from pkvjax.decoding.sampling import Logits
 from pkvjax.pages.batch import Batch, ragged_indices
 
@@ -28,6 +29,8 @@ class FlatModel:
     structure: Any = dataclasses.field(metadata={"static": True})
     # Every leaf that is no array, with None in the place of each array.
     constants: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    # The sampler then keeps that promise too.
+    batch_invariant: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -37,7 +40,7 @@ class FlatModel:
             )
         leaves, structure = jax.tree.flatten(model)
         constants = tuple(None if is_array(leaf) else leaf for leaf in leaves)
-        return cls(list(filter(is_array, leaves)), structure, constants)
+        return cls(list(filter(is_array, leaves)), structure, constants, is_batch_invariant(model))
 
     def __call__(self, tokens: Array, cache: KVCache, batch: Batch) -> tuple[Logits, KVCache]:
         arrays = iter(self.arrays)
@@ -51,6 +54,10 @@ class FlatModel:
         return logits.astype(jnp.float32), cache
 
 
+def is_batch_invariant(model: Any) -> bool:
+    return bool(getattr(model, "batch_invariant", False))
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
@@ -58,9 +65,7 @@ def is_array(leaf: Any) -> bool:
 class CacheNeeds(NamedTuple):
     """What a model says of the cache to make for it."""
 
-    num_layers: int
-    num_kv_heads: int
-    head_dim: int
+    spec: CacheSpec
     dtype: np.dtype
     mesh: Mesh | None
 
@@ -69,9 +74,8 @@ class CacheNeeds(NamedTuple):
         cls, model: Any, dtype: DTypeLike | None = None, mesh: Mesh | None = None
     ) -> "CacheNeeds":
         """`dtype` and `mesh` serve for a model that has no such attribute."""
-        num_layers, num_kv_heads, head_dim = arguments.geometry(model.spec)
         dtype = jnp.dtype(getattr(model, "dtype", "float32" if dtype is None else dtype))
-        return cls(num_layers, num_kv_heads, head_dim, dtype, getattr(model, "mesh", mesh))
+        return cls(arguments.spec(model.spec), dtype, getattr(model, "mesh", mesh))
 
 
 def pack_active(tokens: Int[Array, " rows"], active: Bool[Array, " rows"]) -> Int[Array, " rows"]:

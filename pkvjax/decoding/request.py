@@ -16,8 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 from pkvjax._checks import check_instance, int_array, is_concrete, positive_int
 from pkvjax._sharding import varying_alike
 from pkvjax.cache import capacity
-from pkvjax.cache.kv_cache import KVCache, failed
-from pkvjax.cache.table import pages_for
+from pkvjax.cache.kv_cache import KVCache, extended, failed
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.sizes import TableSizes, pages_for
 from pkvjax.decoding.model import CacheNeeds, FlatModel, pack_active
 from pkvjax.pages.batch import ragged_indices
 
@@ -28,17 +29,17 @@ _PAGE_SIZE = 16
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["model", "prompts", "prompt_lens", "eos_ids"],
-    meta_fields=["spec", "copies", "max_new_tokens", "max_batch_tokens"],
+    meta_fields=["needs", "copies", "max_new_tokens", "max_batch_tokens"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    """The checked arguments of one call. `spec` is set only if the call brought no cache."""
+    """The checked arguments of one call. `needs` is set only if the call brought no cache."""
 
     model: FlatModel
     prompts: Int[Array, "rows length"]
     prompt_lens: Int[Array, " rows"]
     eos_ids: Int[Array, " ids"]
-    spec: CacheNeeds | None
+    needs: CacheNeeds | None
     copies: int
     max_new_tokens: int
     max_batch_tokens: int
@@ -61,17 +62,17 @@ class Request:
             FlatModel.of(model),
             *_checked_prompts(prompts, prompt_lens, getattr(model, "vocab_size", None)),
             _checked_eos_ids(eos_ids),
-            _spec_of(model) if cache is None else None,
+            _needs_of(model) if cache is None else None,
             copies,
             positive_int("max_new_tokens", max_new_tokens),
             positive_int("max_batch_tokens", max_batch_tokens),
         )
-        if request.spec is None:
+        if request.needs is None:
             _check_cache(cache, len(request.prompts), copies)
         else:
-            page_bytes = capacity.page_bytes(*request.spec[:4], _PAGE_SIZE)
+            spec, dtype, mesh = request.needs
             fix = "Pass fewer prompts or lower max_new_tokens."
-            capacity.check_memory(request._num_pages, page_bytes, fix, request.spec.mesh)
+            capacity.check_memory(Layout.of(spec), [request._sizes], dtype, mesh, fix)
         return request
 
     @property
@@ -80,20 +81,22 @@ class Request:
         return len(self.prompts) * self.copies
 
     @property
-    def _num_pages(self) -> int:
+    def _sizes(self) -> TableSizes:
         """Enough for any lengths: each prompt's full pages once, and the rest for every copy."""
         own = pages_for(_PAGE_SIZE - 1 + self.max_new_tokens, _PAGE_SIZE)
-        return len(self.prompts) * (self.prompts.shape[1] // _PAGE_SIZE) + self.rows * own
+        rows, width = self.prompts.shape
+        num_pages = rows * (width // _PAGE_SIZE) + self.rows * own
+        return TableSizes(num_pages, self.rows, width + self.max_new_tokens, _PAGE_SIZE)
 
-    def _new_cache(self, spec: CacheNeeds) -> KVCache:
+    def _new_cache(self, needs: CacheNeeds) -> KVCache:
         return KVCache.create(
-            spec,
-            num_pages=self._num_pages,
+            needs.spec,
+            num_pages=self._sizes.num_pages,
             max_seqs=self.rows,
-            max_seq_len=self.prompts.shape[1] + self.max_new_tokens,
+            max_seq_len=self._sizes.max_seq_len,
             page_size=_PAGE_SIZE,
-            dtype=spec.dtype,
-            mesh=spec.mesh,
+            dtype=needs.dtype,
+            mesh=needs.mesh,
         )
 
     def is_end(self, tokens: Array) -> Bool[Array, "..."]:
@@ -104,8 +107,8 @@ class Request:
 
         The prompts are packed end to end and cut into equal chunks of at most `max_batch_tokens`.
         """
-        if self.spec is not None:
-            cache = self._new_cache(self.spec)
+        if self.needs is not None:
+            cache = self._new_cache(self.needs)
         num_chunks = -(-self.prompts.size // self.max_batch_tokens)
         size = -(-self.prompts.size // num_chunks)
         lengths = jnp.clip(self.prompt_lens, 0, self.prompts.shape[1])
@@ -144,16 +147,24 @@ class Request:
         )[1:]
 
     def decode(
-        self, cache: KVCache, tokens: Int[Array, " rows"], active: Bool[Array, " rows"]
+        self,
+        cache: KVCache,
+        tokens: Int[Array, " rows"],
+        active: Bool[Array, " rows"],
+        *,
+        frees: bool = True,
     ) -> tuple[Float[Array, "rows vocab"], KVCache]:
-        """Feeds one token to each active row. The others cost no attention."""
+        """Feeds one token to each active row. The others cost no attention.
+
+        Unless it `frees` the pages behind their windows, rows can be cut back to their prompts.
+        """
         q_lens = jnp.pad(active.astype(jnp.int32), (0, cache.max_seqs - self.rows))
-        cache, batch = cache.extend(q_lens, num_tokens=self.rows, max_q_len=1)
+        cache, batch = extended(cache, q_lens, self.rows, 1, frees=frees)
         logits, cache = self.model(pack_active(tokens, active), cache, batch)
         return logits[: self.rows], cache
 
 
-def _spec_of(model: Any) -> CacheNeeds:
+def _needs_of(model: Any) -> CacheNeeds:
     if not hasattr(model, "spec"):
         raise TypeError(
             f"The model, a {type(model).__name__}, has no .spec to size a cache from. Pass cache=."

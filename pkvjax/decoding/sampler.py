@@ -7,7 +7,6 @@ in the logits changes a draw only if two candidates nearly tie.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,10 +14,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from pkvjax._sharding import varying_alike
+from pkvjax._sums import GROUP_SIZE, by_group, group_sums, grouped, logsumexp, row_sums
 from pkvjax.cache.failure import Failure, Reason
 from pkvjax.decoding.sampling import PENALTIES, Logits, LogitsProcessor, Sampling, is_greedy
-
-_GROUP_SIZE = 128
 
 _PerRow = Float[Array, " rows"]
 _Ids = Int[Array, " rows"]
@@ -69,35 +67,37 @@ class Draw(NamedTuple):
 
 
 def sample(
-    logits: Logits, options: RowOptions, keys: Key[Array, " rows"] | None, history: History
+    logits: Logits,
+    options: RowOptions,
+    keys: Key[Array, " rows"] | None,
+    history: History,
+    order_free: bool = False,
 ) -> Draw:
     """Each row's next token. `keys` are the rows' own, and may be None without a temperature.
 
     A row's draw depends on its logits, options, key and history, and on nothing of other rows.
+    With `order_free`, that holds to the last bit.
     """
-    log_total, fault = check_logits(logits)
+    log_total, fault = check_logits(logits, order_free)
     scores = processed(logits, options.process_logits, history.tokens, history.lengths)
-    groups = _grouped(_penalised(scores, options, history))
-    maxima = _by_group(jnp.max, groups)
+    groups = grouped(_penalised(scores, options, history))
+    maxima = by_group(jnp.max, groups)
     best = maxima.max(axis=1)
     if options.temperature is None or keys is None:
         group = _argmax(maxima)
-        token = group * _GROUP_SIZE + _argmax(_pick(groups, group))
+        token = group * GROUP_SIZE + _argmax(_pick(groups, group))
     else:
         keys = jax.vmap(jax.random.fold_in)(keys, history.lengths)
-        token = _Distribution(groups, best, options.temperature, keys).draw_truncated(options)
+        distribution = _Distribution(groups, best, options.temperature, keys, order_free)
+        token = distribution.draw_truncated(options)
     faults = [fault, jnp.int32(Reason.PROCESSED_LOGITS), jnp.int32(Reason.ALL_BANNED)]
     fault = jnp.select([fault != 0, jnp.isnan(best), best == -jnp.inf], faults, jnp.int32(0))
     return Draw(token, _pick(logits, token) - log_total, fault)
 
 
-def check_logits(logits: Logits) -> tuple[_PerRow, _Ids]:
+def check_logits(logits: Logits, order_free: bool) -> tuple[_PerRow, _Ids]:
     """Each row's log-sum-exp, and a fault if that is not finite, which costs no further pass."""
-    groups = _grouped(logits)
-    best = _by_group(jnp.max, groups).max(axis=1)
-    log_total = best + jnp.log(
-        _by_group(jnp.sum, jnp.exp(groups - best[:, None, None])).sum(axis=1)
-    )
+    log_total = logsumexp(logits, order_free)
     return log_total, jnp.where(jnp.isfinite(log_total), 0, jnp.int32(Reason.MODEL_LOGITS))
 
 
@@ -156,6 +156,7 @@ class _Distribution:
     best: _PerRow
     temperature: _PerRow
     keys: Key[Array, " rows"]
+    order_free: bool
     cutoff: _Cutoff | None = None
     min_p: _PerRow | None = None
 
@@ -171,8 +172,8 @@ class _Distribution:
         weights = jnp.where(scores < best, jnp.exp((scores - best) * sharpness[:, None, None]), 1)
         if self.cutoff is not None:
             ids = (
-                numbers[:, :, None] * _GROUP_SIZE
-                + jnp.arange(_GROUP_SIZE, dtype=jnp.int32)[None, None]
+                numbers[:, :, None] * GROUP_SIZE
+                + jnp.arange(GROUP_SIZE, dtype=jnp.int32)[None, None]
             )
             score, token = (x[:, None, None] for x in self.cutoff)
             weights = jnp.where((scores > score) | ((scores == score) & (ids <= token)), weights, 0)
@@ -182,11 +183,11 @@ class _Distribution:
 
     def draw(self, attempt: Array | int) -> _Ids:
         """A token in proportion to its weight, or at a temperature of 0 the first of the best."""
-        totals = _by_group(jnp.sum, self.weights())
+        totals = group_sums(self.weights(), self.order_free)
 
         def gumbel(key: Array) -> Array:
             # The default mode ends near 16, so a token that much behind would never win.
-            shape = (totals.shape[1] + _GROUP_SIZE,)
+            shape = (totals.shape[1] + GROUP_SIZE,)
             return jax.random.gumbel(jax.random.fold_in(key, attempt), shape, jnp.float32, "high")
 
         def winner(weights: Array, noise: Array) -> _Ids:
@@ -196,8 +197,8 @@ class _Distribution:
             )
 
         noise = jax.vmap(gumbel)(self.keys)
-        group = winner(totals, noise[:, _GROUP_SIZE:])
-        return group * _GROUP_SIZE + winner(self.weights(group)[:, 0], noise[:, :_GROUP_SIZE])
+        group = winner(totals, noise[:, GROUP_SIZE:])
+        return group * GROUP_SIZE + winner(self.weights(group)[:, 0], noise[:, :GROUP_SIZE])
 
     def draw_truncated(self, options: RowOptions) -> _Ids:
         """A draw from what `top_k`, `top_p` and `min_p` leave.
@@ -218,12 +219,12 @@ class _Distribution:
         kept = dataclasses.replace(in_top_k, min_p=options.min_p)
         if (top_p := options.top_p) is None:
             return kept.draw(0)
-        enough = top_p * _by_group(jnp.sum, in_top_k.weights()).sum(axis=1)
+        enough = top_p * row_sums(in_top_k.weights(), self.order_free)
 
         def retry(state: tuple[Array, _Ids, Bool[Array, " rows"]]) -> tuple[Array, Array, Array]:
             attempt, token, in_doubt = state
             ahead = dataclasses.replace(kept, cutoff=_Cutoff(_pick(scores, token), token - 1))
-            weight = _by_group(jnp.sum, ahead.weights()).sum(axis=1)
+            weight = row_sums(ahead.weights(), self.order_free)
             outside = in_doubt & (weight >= enough) & (weight > 0)
             return attempt + 1, jnp.where(outside, ahead.draw(attempt), token), outside
 
@@ -242,24 +243,12 @@ def top_k(values: Float[Array, "rows n"], k: int) -> tuple[Array, Array]:
     size = 1 << ((n // k).bit_length() // 2)
     if size < 4:
         return jax.lax.top_k(values, k)
-    groups = _grouped(values, size)
+    groups = grouped(values, size)
     # In the order of their ids, so that ties still go to the lowest.
     best = jnp.sort(jax.lax.top_k(groups.max(axis=2), k)[1], axis=1)
     finalists = jnp.take_along_axis(groups, best[:, :, None], axis=1).reshape(rows, -1)
     found, places = jax.lax.top_k(finalists, k)
     return found, jnp.take_along_axis(best, places // size, axis=1) * size + places % size
-
-
-def _grouped(
-    values: Float[Array, "rows n"], size: int = _GROUP_SIZE
-) -> Float[Array, "rows groups size"]:
-    padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % size)), constant_values=-jnp.inf)
-    return padded.reshape(len(values), -1, size)
-
-
-def _by_group(reduce: Callable[..., Array], groups: Array) -> Float[Array, "rows groups"]:
-    """XLA would merge this with a reduction after it, and could then share no pass between two."""
-    return jax.lax.optimization_barrier(reduce(groups, axis=2))
 
 
 def _argmax(values: Float[Array, "rows n"]) -> _Ids:

@@ -30,7 +30,7 @@ class Engine:
         self, weights: Weights, runner: Runner, new_scheduler: Callable[[], Scheduler]
     ) -> None:
         self.weights, self._runner, self._new_scheduler = weights, runner, new_scheduler
-        self.sizes = runner.sizes
+        self.sizes = runner.geometry.sizes[0]
         self.live: dict[int, Sequence] = {}  # by id, oldest first
         self._num_weight_changes = 0
         self._scheduler = new_scheduler()
@@ -41,7 +41,7 @@ class Engine:
     @property
     def cache(self) -> KVCache:
         with self._changing():
-            return self._runner.cache(self._scheduler.table)
+            return self._runner.cache(self._scheduler.tables)
 
     def add(self, sequences: Iterable[Sequence], inbox: dict[int, Sequence]) -> None:
         with self._changing(), uninterrupted():
@@ -60,9 +60,8 @@ class Engine:
                         self._retire(sequence)
 
     def set_model(self, model: Any) -> None:
-        self.weights.checked_arrays(model)
-        self.weights.unload()
-        self.weights.model = model
+        if self.weights.replace(model):
+            self._runner.forget_programs()
         self._forget_old_weights()
 
     def refresh_weights(self) -> int:

@@ -32,6 +32,8 @@ class Cost:
 
     launches: float
     weights: float  # to read them once
+    experts: float  # the part of that which is for the experts of a mixture
+    chosen: float  # the share of the experts that a token takes
     token: float  # to multiply it by the weights
     context_token: float  # to read its keys and values
     most_tokens: int
@@ -45,6 +47,8 @@ class Cost:
         num_layers: int,
         num_weights: int,
         weight_bytes: int,
+        expert_weights: int,
+        chosen: float,
         token_bytes: int,
         has_kernels: bool,
     ) -> Self:
@@ -65,7 +69,9 @@ class Cost:
         return cls(
             num_layers * layer,
             weight_bytes / bandwidth,
-            2 * num_weights / flops,
+            weight_bytes / bandwidth * expert_weights / max(num_weights, 1),
+            chosen,
+            2 * (num_weights - (1 - chosen) * expert_weights) / flops,
             token_bytes / bandwidth,
             most_tokens,
         )
@@ -77,7 +83,8 @@ class Cost:
         """
         # Shared pages are read once, or else found in L2, which is a few times as fast as memory.
         context = max(min(context, stored), context // _MOST_GAIN_FROM_SHARING)
-        matmuls = max(self.weights, rows * self.token)
+        unread = self.experts * (1 - self.chosen) ** rows
+        matmuls = max(self.weights - unread, rows * self.token)
         seconds = self.launches + matmuls + context * self.context_token
         return min(max(int(_LOOP_SECONDS / seconds), 1), MAX_LOOP_STEPS)
 

@@ -36,6 +36,9 @@ class LLM:
     memory and `max_seq_len` is the model's `max_context`. A step feeds at most `max_batch_tokens`
     tokens of at most `max_seqs` sequences. `progress=None` shows progress in a terminal or a
     notebook. With a `mesh`, or a model that has one, the weights and the pool are divided over it.
+    `revision`, `adapter` and `batch_invariant` are those of `CausalLM.from_pretrained`.
+    `free_windows` is that of `KVCache.create`. By default a `CausalLM` with a window has it, unless
+    `num_pages` is given.
     """
 
     @jax.transfer_guard("allow")  # loading the weights and making the pool are deliberate transfers
@@ -55,6 +58,9 @@ class LLM:
         progress: bool | None = None,
         mesh: Mesh | None = None,
         revision: str | None = None,
+        adapter: Location | None = None,
+        free_windows: bool | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         num_pages = _optional_size("num_pages", num_pages)
         page_size = positive_int("page_size", page_size)
@@ -65,10 +71,12 @@ class LLM:
             name_or_folder,
             tokenizer=tokenizer,
             revision=revision,
+            adapter=adapter,
             dtype=dtype,
             mesh=mesh,
             max_seq_len=max_seq_len,
             cache_dtype=cache_dtype,
+            batch_invariant=batch_invariant,
         )
         max_seq_len = max_seq_len or getattr(model, "max_context", None)
         if max_seq_len is None:
@@ -87,6 +95,7 @@ class LLM:
             max_batch_tokens=max_batch_tokens,
             cache_dtype=needs.dtype if cache_dtype is None else cache_dtype,
             prefix_caching=bool(prefix_caching),
+            free_windows=free_windows,
         )
         self._checker = Checker(
             self._tokenizer, eos_ids, model.vocab_size, max_seq_len, self._engine.sizes
@@ -102,8 +111,9 @@ class LLM:
     def model(self) -> Any:
         """The model. Assign new weights of the same shapes, or update them in place.
 
-        Either way nothing is compiled again. Prefixes from the old weights are dropped, submitted
-        samples are computed again and go on, and a stream ends.
+        Either way nothing is compiled again, unless LoRA comes, goes or changes its settings.
+        Prefixes from the old weights are dropped, submitted samples are computed again and go on,
+        and a stream ends.
         """
         return self._engine.weights.model
 
@@ -166,23 +176,15 @@ class LLM:
         `sampling` and `seed` are each one value, or a list with one for each prompt.
 
         A sample's random numbers depend only on its seed and its prompt. Its logits are rounded
-        differently beside other prompts, which in bfloat16 often changes a token.
+        differently beside other prompts, which in bfloat16 often changes a token, unless the model
+        is `batch_invariant`.
 
         If a sample's logits are NaN or ban every token, the others finish, and then this raises a
         `FloatingPointError`. Its `results` are theirs, with None for each sample that failed.
         """
+        given = max_new_tokens, sampling, n, eos_ids, seed, stop, top_logprobs, chat_template_kwargs
         with self._lock:
-            sequences = self._checker.sequences(
-                prompts,
-                max_new_tokens,
-                sampling,
-                n,
-                eos_ids,
-                seed,
-                stop,
-                top_logprobs,
-                chat_template_kwargs,
-            )
+            sequences = self._checker.sequences(prompts, *given)
             results: list[Any] = [None] * len(sequences)
             try:
                 with contextlib.closing(self._run(sequences, streams=False)) as finished:
@@ -211,19 +213,9 @@ class LLM:
         Leaving the loop early frees the pages. Another call of `generate` or `stream`, or new
         weights, ends the stream.
         """
+        given = max_new_tokens, sampling, n, eos_ids, seed, stop, top_logprobs, chat_template_kwargs
         with self._lock:
-            sequences = self._checker.sequences(
-                prompts,
-                max_new_tokens,
-                sampling,
-                n,
-                eos_ids,
-                seed,
-                stop,
-                top_logprobs,
-                chat_template_kwargs,
-                streams=True,
-            )
+            sequences = self._checker.sequences(prompts, *given, streams=True)
         return self._run(sequences, streams=True)
 
     def submit(
@@ -240,20 +232,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Queues what `generate` would run, and returns an id for each of its results, in order."""
+        given = max_new_tokens, sampling, n, eos_ids, seed, stop, top_logprobs, chat_template_kwargs
         ids: list[int] = []
         try:
             with self._lock:
-                sequences = self._checker.sequences(
-                    prompts,
-                    max_new_tokens,
-                    sampling,
-                    n,
-                    eos_ids,
-                    seed,
-                    stop,
-                    top_logprobs,
-                    chat_template_kwargs,
-                )
+                sequences = self._checker.sequences(prompts, *given)
                 if not (self._pending or self._engine.live):
                     self._progress = Progress(notices=self._is_watched())
                 ids = [sequence.id for sequence in sequences]

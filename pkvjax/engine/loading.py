@@ -9,16 +9,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from pkvjax.decoding.model import is_batch_invariant
 from pkvjax.hub.config import end_tokens
 from pkvjax.hub.files import Location, Source, no_tokenizer, other_tokenizer, refuse_revision
+from pkvjax.hub.pretrained import Pretrained
 from pkvjax.hub.tokenizer import Tokenizer
-from pkvjax.models.causal_lm import (
-    CausalLM,
-    check_cache_dtype,
-    check_context,
-    load_weights,
-    read_pretrained,
-)
+from pkvjax.models.causal_lm import CausalLM, check_cache_dtype, check_context
+from pkvjax.models.loading import load_weights, read_pretrained
 from pkvjax.models.weights import weight_dtype
 
 
@@ -33,10 +30,12 @@ def load(
     *,
     tokenizer: Location | None = None,
     revision: str | None = None,
+    adapter: Location | None = None,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
     max_seq_len: int | None = None,
     cache_dtype: DTypeLike | None = None,
+    batch_invariant: bool = False,
 ) -> Loaded:
     """Loads a hub name or a folder, or checks a model that is loaded already.
 
@@ -51,8 +50,8 @@ def load(
         )
     dtype = None if dtype is None else weight_dtype(dtype)
     if isinstance(model, str | os.PathLike):
-        source = Source(model, revision)
-        skeleton = CausalLM(read_pretrained(source, None), mesh)
+        source = Pretrained(model, revision, adapter)
+        skeleton = CausalLM(read_pretrained(source, None, batch_invariant), mesh)
         _check_model(skeleton, max_seq_len)
         # The small files come first, so that a fault in them does not wait for the weights.
         folder = source.text()
@@ -60,19 +59,19 @@ def load(
             text = _own_tokenizer(folder, model)
         else:
             text = Tokenizer(folder if tokenizer == model else _tokenizer_folder(tokenizer, None))
-        ends = end_tokens(folder)
+        ends = source.end_tokens()
         model = load_weights(skeleton, source, dtype)
     else:
         _check_model(model, max_seq_len)
-        _check_options(model, dtype, mesh)
+        _check_options(model, dtype, mesh, adapter, batch_invariant)
         if tokenizer is None:
             refuse_revision(revision, "the model is already loaded")
             text, ends = None, ()
         else:
             folder = _tokenizer_folder(tokenizer, revision)
             text, ends = Tokenizer(folder), end_tokens(folder)
-    if isinstance(model, CausalLM) and cache_dtype is not None:
-        check_cache_dtype(model, cache_dtype)
+    if isinstance(model, CausalLM):
+        check_cache_dtype(model, model.dtype if cache_dtype is None else cache_dtype)
     if text is not None and text.eos_id is not None and text.eos_id < model.vocab_size:
         ends += (text.eos_id,)
     return Loaded(model, text, frozenset(ends))
@@ -102,8 +101,24 @@ def _check_model(model: Any, max_seq_len: int | None) -> None:
         check_context(model, max_seq_len, "max_seq_len")
 
 
-def _check_options(model: Any, dtype: np.dtype | None, mesh: Mesh | None) -> None:
-    """Refuses a dtype or a mesh that a loaded model is known not to have."""
+def _check_options(
+    model: Any,
+    dtype: np.dtype | None,
+    mesh: Mesh | None,
+    adapter: Location | None,
+    batch_invariant: bool,
+) -> None:
+    """Refuses an adapter for a loaded model, and whatever else it is known not to have."""
+    if batch_invariant and not is_batch_invariant(model):
+        raise ValueError(
+            "batch_invariant is True, but the model is already loaded without it. Give the model's "
+            "name or folder, or load it with from_pretrained(..., batch_invariant=True)."
+        )
+    if adapter is not None:
+        raise ValueError(
+            f"adapter is {adapter}, but the model is already loaded. "
+            "Give the model's name or folder, or load it with from_pretrained(..., adapter=)."
+        )
     if dtype is not None and dtype != getattr(model, "dtype", dtype):
         raise ValueError(
             f"dtype is {dtype}, but the model is already loaded in "

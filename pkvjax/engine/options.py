@@ -51,9 +51,10 @@ class Kind(NamedTuple):
     max_top_k: int
     penalises: bool
     top_logprobs: int
+    order_free: bool
 
     @classmethod
-    def of(cls, requests: Iterable[Request], vocab_size: int) -> "Kind":
+    def of(cls, requests: Iterable[Request], vocab_size: int, order_free: bool) -> "Kind":
         samplings = {id(request.sampling): request.sampling for request in requests}.values()
         top_k = max(sampling.top_k or 0 for sampling in samplings)
         top_logprobs = max(request.top_logprobs for request in requests)
@@ -62,6 +63,7 @@ class Kind(NamedTuple):
             top_k and padded(top_k, 256, vocab_size),
             any(map(_has_penalty, samplings)),
             top_logprobs and padded(top_logprobs, 32, vocab_size),
+            order_free,
         )
 
 

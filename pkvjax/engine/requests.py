@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from pkvjax._checks import check_instance, int_at_least, is_concrete, positive_int
-from pkvjax.cache.host_table import TableSizes
-from pkvjax.cache.table import pages_for
+from pkvjax.cache.sizes import TableSizes
 from pkvjax.decoding.sampler import processed
 from pkvjax.decoding.sampling import LogitsProcessor, Sampling, as_pytree
 from pkvjax.engine.detokenizer import Detokenizer
@@ -101,7 +100,7 @@ def check_length(name: str, length: int, new: int, max_seq_len: int) -> None:
 
 def check_pages(name: str, length: int, new: int, sizes: TableSizes) -> None:
     # The last token is never fed.
-    if (pages := pages_for(length + new - 1, sizes.page_size)) > sizes.num_pages:
+    if (pages := sizes.pages_to_hold(length + new - 1)) > sizes.num_pages:
         raise ValueError(
             f"{_request(name, length, new)} and need {pages} pages of {sizes.page_size}, but the "
             f"pool has {sizes.num_pages} pages ({sizes.num_pages * sizes.page_size} tokens). "

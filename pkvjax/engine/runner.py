@@ -12,8 +12,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from pkvjax.cache.host_table import HostTable, TableSizes
+from pkvjax.cache.host_table import HostTable
 from pkvjax.cache.kv_cache import KVCache
+from pkvjax.cache.pools import Layers
 from pkvjax.decoding.model import FlatModel
 from pkvjax.engine import steps
 from pkvjax.engine.options import Kind, Processors, pack_history
@@ -25,8 +26,8 @@ _CHANGES_AT_ONCE = 4096
 
 @dataclasses.dataclass
 class _State:
-    layers: steps.Layers
-    block_tables: steps.BlockTables
+    layers: Layers
+    block_tables: list[steps.BlockTables]
     last: steps.LastTokens
 
 
@@ -39,9 +40,9 @@ class Runner:
     """Dispatches steps, and never waits for one. It makes the pools when they are needed."""
 
     def __init__(
-        self, sizes: TableSizes, vocab_size: int, new_cache: Callable[[], KVCache]
+        self, geometry: steps.Geometry, vocab_size: int, new_cache: Callable[[], KVCache]
     ) -> None:
-        self.sizes, self._vocab_size, self._new_cache = sizes, vocab_size, new_cache
+        self.geometry, self._vocab_size, self._new_cache = geometry, vocab_size, new_cache
         self._compiled: set[_Program] = set()
         self._used: set[Hashable] = set()
         self._held: _State | None = None
@@ -52,7 +53,8 @@ class Runner:
             cache = self._new_cache()
             # `jit` compiles again if an argument becomes tied to its device, so all start so.
             cache = jax.device_put(cache, jax.tree.map(lambda x: x.sharding, cache), may_alias=True)
-            self._held = _State(cache.layers, cache.block_tables, cache.lengths)
+            block_tables = [table.block_tables for table in cache._tables]
+            self._held = _State(cache.layers, block_tables, cache.lengths)
         return self._held
 
     def _arrays(self) -> list[Array]:
@@ -68,17 +70,22 @@ class Runner:
         for array in arrays:
             array.delete()
 
-    def cache(self, table: HostTable) -> KVCache:
-        """The pools with the scheduler's table, as one cache."""
+    def forget_programs(self) -> None:
+        """For a model of another structure, whose steps are yet to be compiled."""
+        self._compiled.clear()
+        self._used.clear()
+
+    def cache(self, tables: list[HostTable]) -> KVCache:
+        """The pools with the scheduler's tables, as one cache."""
         state = self.allocate()
         sharding = state.last.sharding
         if isinstance(sharding, NamedSharding):  # repeated on the mesh, for arrays of any rank
             sharding = sharding.update(spec=PartitionSpec())
         snapshot = jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
-            table.snapshot(),
+            tuple(table.snapshot() for table in tables),
         )
-        return KVCache(state.layers, snapshot)
+        return KVCache(state.layers, snapshot, self.geometry.layout)
 
     def dispatch(
         self, step: Step, model: FlatModel, scheduler: Scheduler, progress: Progress
@@ -87,9 +94,10 @@ class Runner:
 
         Call that after reading the tokens of the step before, which the sampler may need.
         """
-        sizes, state, shape = self.sizes, self.allocate(), step.shape
-        self._send_changes(scheduler.table, progress)
-        if (program := self._program(step)) not in self._compiled:
+        sizes, state, shape = self.geometry.sizes[0], self.allocate(), step.shape
+        for index, table in enumerate(scheduler.tables):
+            self._send_changes(index, table, progress)
+        if (program := self._program(step, model)) not in self._compiled:
             self._compile([step, *scheduler.forecast()], model, progress)
         with self._first_use(program, progress):
             state.layers, *outputs = program.function(
@@ -101,7 +109,7 @@ class Runner:
             return lambda: result
         sequences = [feed.sequence for feed in step.feeds]
         requests = [sequence.request for sequence in sequences]
-        kind, (logits, rows) = Kind.of(requests, self._vocab_size), outputs
+        kind, (logits, rows) = self._kind(step, model), outputs
 
         def draw() -> steps.Result:
             history = pack_history(sequences, shape.rows, sizes.max_seq_len)
@@ -116,19 +124,22 @@ class Runner:
 
         return draw
 
-    def _program(self, step: Step) -> _Program:
+    def _kind(self, step: Step, model: FlatModel) -> Kind:
+        requests = [feed.sequence.request for feed in step.feeds]
+        return Kind.of(requests, self._vocab_size, model.batch_invariant)
+
+    def _program(self, step: Step, model: FlatModel) -> _Program:
         if not step.loops:
-            return _Program(steps.forward, (self.sizes, step.shape))
-        kind = Kind.of([feed.sequence.request for feed in step.feeds], self._vocab_size)
-        return _Program(steps.decode_loop, (self.sizes, step.shape, kind))
+            return _Program(steps.forward, (self.geometry, step.shape))
+        return _Program(steps.decode_loop, (self.geometry, step.shape, self._kind(step, model)))
 
     def _arguments(self, step: Step, model: FlatModel) -> tuple[Any, ...]:
-        state, packed = self.allocate(), steps.pack(step, self.sizes.max_seqs)
+        state, packed = self.allocate(), steps.pack(step, self.geometry.sizes[0].max_seqs)
         return model, state.layers, state.block_tables, state.last, packed
 
     def _compile(self, wanted: list[Step], model: FlatModel, progress: Progress) -> None:
         """Compiles the model for several steps at once. Only tracing needs Python's lock."""
-        programs = {self._program(step): step._replace(feeds=[]) for step in wanted}
+        programs = {self._program(step, model): step._replace(feeds=[]) for step in wanted}
         programs = {each: step for each, step in programs.items() if each not in self._compiled}
         jax.block_until_ready(self._arrays())
         with progress.compiling(", ".join(str(step.shape) for step in programs.values())):
@@ -144,14 +155,14 @@ class Runner:
             gc.collect()
         self._compiled.update(programs)
 
-    def _send_changes(self, table: HostTable, progress: Progress) -> None:
+    def _send_changes(self, index: int, table: HostTable, progress: Progress) -> None:
         changes, state = table.take_changes(), self.allocate()
         padding = (0, 0), (0, -changes.shape[1] % _CHANGES_AT_ONCE)
-        changes = np.pad(changes, padding, constant_values=state.block_tables.size)
+        changes = np.pad(changes, padding, constant_values=state.block_tables[index].size)
         for start in range(0, changes.shape[1], _CHANGES_AT_ONCE):
             with self._first_use("changes", progress):
                 some = changes[:, start : start + _CHANGES_AT_ONCE]
-                state.block_tables = steps.set_entries(state.block_tables, some)
+                state.block_tables[index] = steps.set_entries(state.block_tables[index], some)
 
     def _first_use(
         self, program: Hashable, progress: Progress

@@ -11,7 +11,8 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from pkvjax.cache.failure import Reason
-from pkvjax.cache.host_table import HostTable, TableSizes, chained_keys
+from pkvjax.cache.host_table import HostTable, chained_keys, find_in_all
+from pkvjax.cache.sizes import TableSizes
 from pkvjax.engine.buckets import Buckets, Shape
 from pkvjax.engine.cost import Cost
 from pkvjax.engine.options import needs_history
@@ -39,14 +40,14 @@ class Scheduler:
     """Plans steps for sequences that each fit in the empty pool."""
 
     def __init__(
-        self, sizes: TableSizes, buckets: Buckets, cost: Cost, *, prefix_caching: bool
+        self, sizes: tuple[TableSizes, ...], buckets: Buckets, cost: Cost, *, prefix_caching: bool
     ) -> None:
-        self.table = HostTable(sizes, keep_prefixes=prefix_caching)
+        self.tables = [HostTable(each, keep_prefixes=prefix_caching) for each in sizes]
         self._buckets, self._cost, self._prefix_caching = buckets, cost, prefix_caching
-        self._page_size = sizes.page_size
+        self._page_size = sizes[0].page_size
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # oldest first
-        self._free_rows = list(range(sizes.max_seqs))  # a heap, so that a call has rows from 0 on
+        self._free_rows = list(range(sizes[0].max_seqs))  # a heap, so that rows start from 0
         self._most_at_once = 0  # since there were last none
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
@@ -63,13 +64,15 @@ class Scheduler:
             del self._waiting[sequence]
             return
         if sequence.fault == Reason.MODEL_LOGITS:
-            self.table.unpublish(sequence.row)
+            for table in self.tables:
+                table.unpublish(sequence.row)
         elif self._prefix_caching:
             first = len(sequence.request.prompt) // self._page_size
             # The last token may have been fed too, but only as a guess that the sample goes on.
             written = min(sequence.num_fed, sequence.num_known - 1)
-            self.table.publish(sequence.row, first, self._keys(sequence, written)[first:])
-        self.table.release(sequence.row)
+            self._publish(sequence, first, written)
+        for table in self.tables:
+            table.release(sequence.row)
         heapq.heappush(self._free_rows, sequence.row)
         del self._running[sequence]
         sequence.row = -1
@@ -80,7 +83,8 @@ class Scheduler:
         Every token that has been drawn must have reached its sequence.
         """
         count = 0
-        while self._pages_for(self._decoding(), 1) > self.table.num_free:
+        self._free_behind_windows()
+        while not self._has_pages(self._decoding(), 1):
             self.remove(sequence := next(reversed(self._running)))
             self.add(sequence, first=True)
             count += 1
@@ -88,23 +92,28 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, or None if there is no work or too few pages for it."""
+        self._free_behind_windows()
         decoding = self._decoding()
-        if self._pages_for(decoding, 1) > self.table.num_free:
+        if not self._has_pages(decoding, 1):
             return None
         prefilling = [sequence for sequence in self._running if sequence.num_unfed > 1]
         feeds = [self._feed(sequence, 1) for sequence in decoding]
         room = self._budget(len(feeds), prefilling) - len(feeds)
         unfinished = iter(prefilling)
         while room > 0 and (sequence := next(unfinished, None) or self._admit()):
-            feeds.append(self._feed(sequence, min(sequence.num_unfed, room)))
-            room -= feeds[-1].num_tokens
+            reach = min(table.reach(sequence.row) for table in self.tables)
+            if count := min(sequence.num_unfed, room, reach - sequence.num_fed):
+                feeds.append(self._feed(sequence, count))
+            # None starts behind an unfinished prompt, whose pages it might take.
+            room = room - count if count and feeds[-1].draws else 0
         if not feeds:
             return None
+        # Attention reads a prefix once only for short rows that are next to each other.
+        pages_of = self.tables[0].pages_of
+        feeds.sort(key=lambda feed: (feed.num_tokens > 1, pages_of(feed.sequence.row)))
         num_tokens = sum(feed.num_tokens for feed in feeds)
         if num_tokens > len(feeds):
             return Step(self._buckets.prefill(num_tokens), feeds, loops=False)
-        # Attention reads a prefix once only for rows that are next to each other.
-        feeds.sort(key=lambda feed: self.table.pages_of(feed.sequence.row))
         shape = self._buckets.decode(len(feeds), self._most_at_once)
         if not self._can_loop([feed.sequence for feed in feeds]):
             return Step(shape, feeds, loops=False)
@@ -133,12 +142,21 @@ class Scheduler:
             if sequence.num_unfed == 1 and sequence.num_to_draw
         ]
 
-    def _pages_for(self, sequences: list[Sequence], steps: int) -> int:
-        """The free pages that further decode steps would take."""
-        return sum(
-            self.table.pages_to_grow(s.row, s.num_fed + min(steps, s.num_to_draw))
-            for s in sequences
+    def _has_pages(self, sequences: list[Sequence], steps: int) -> bool:
+        """Whether every table has the free pages that further decode steps would take."""
+        lengths = [(s.row, s.num_fed + min(steps, s.num_to_draw)) for s in sequences]
+        return all(
+            sum(itertools.starmap(table.pages_to_grow, lengths)) <= table.num_free
+            for table in self.tables
         )
+
+    def _free_behind_windows(self) -> None:
+        """The device runs steps in order, so a later one may reuse what the one in flight reads."""
+        for table in self.tables:
+            for s in self._running if table.sizes.window else ():
+                # Tokens that the host has not seen may follow an end, where `remove` will publish.
+                length = min(s.num_fed, s.num_known - 1)
+                table.free_behind_window(s.row, length, len(s.request.prompt))
 
     def _budget(self, num_decoding: int, prefilling: list[Sequence]) -> int:
         """The tokens that the step may hold. Prefix hits are not yet known, so it may get fewer."""
@@ -154,18 +172,23 @@ class Scheduler:
         sequence = next(iter(self._waiting))
         # The last token is always computed, since the next one comes from its logits.
         keys = self._keys(sequence, sequence.num_known - 1)
-        found = self.table.find(keys) if sequence.may_reuse else []
-        # A spare page for each running row keeps a newcomer from being preempted at once.
-        pages = self.table.pages_to_start(found, sequence.num_known) + len(self._running)
-        if pages > self.table.num_free:
-            return None
+        found = find_in_all(self.tables, keys if sequence.may_reuse else [])
+        for table, pages in zip(self.tables, found, strict=True):
+            # A spare page for each running row keeps a newcomer from being preempted at once.
+            if (
+                table.pages_to_start(pages, sequence.num_known) + len(self._running)
+                > table.num_free
+            ):
+                return None
         del self._waiting[sequence]
         self._running[sequence] = None
         sequence.row = heapq.heappop(self._free_rows)
-        sequence.num_fed = len(found) * self._page_size
-        self.table.attach(sequence.row, found)
-        self.table.grow(sequence.row, sequence.num_known)
-        sequence.has_reused = bool(found)
+        sequence.num_fed = len(found[0]) * self._page_size
+        for table, pages in zip(self.tables, found, strict=True):
+            table.attach(sequence.row, pages)
+            # A table with a window need not hold the whole prompt, and takes pages as it is fed.
+            table.grow(sequence.row, sequence.num_fed if table.sizes.window else sequence.num_known)
+        sequence.has_reused = sequence.num_fed > 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_fed
         return sequence
@@ -178,12 +201,20 @@ class Scheduler:
         feed = Feed(sequence, sequence.num_fed, count, draws=count == sequence.num_unfed)
         sequence.num_fed += count
         sequence.num_drawn += feed.draws
-        self.table.grow(sequence.row, sequence.num_fed)
+        self._grow(sequence)
         if feed.start < len(sequence.request.prompt):
-            first = feed.start // self._page_size
-            keys = self._keys(sequence, min(sequence.num_fed, len(sequence.request.prompt)))
-            self.table.publish(sequence.row, first, keys[first:])
+            length = min(sequence.num_fed, len(sequence.request.prompt))
+            self._publish(sequence, feed.start // self._page_size, length)
         return feed
+
+    def _grow(self, sequence: Sequence) -> None:
+        for table in self.tables:
+            table.grow(sequence.row, sequence.num_fed)
+
+    def _publish(self, sequence: Sequence, first_page: int, length: int) -> None:
+        keys = self._keys(sequence, length)[first_page:]
+        for table in self.tables:
+            table.publish(sequence.row, first_page, keys)
 
     def _lengthened(self, feeds: list[Feed], shape: Shape) -> list[Feed]:
         """The feeds of one decode step, with as many more steps as time and pages allow."""
@@ -192,18 +223,18 @@ class Scheduler:
         if not all(feed.draws and feed.sequence.num_drawn > 1 for feed in feeds):
             return feeds
         context = sum(sequence.num_fed for sequence in sequences)
-        stored = (self.table.sizes.num_pages - self.table.num_free) * self._page_size
+        stored = (self.tables[0].sizes.num_pages - self.tables[0].num_free) * self._page_size
         more = self._cost.loop_steps(shape.rows, context, stored) - 1
         if self._waiting:  # for a row or for pages, which the first to finish will free
             more = min(more, *(sequence.num_to_draw for sequence in sequences))
-        while more and self._pages_for(sequences, more) > self.table.num_free:
+        while more and not self._has_pages(sequences, more):
             more //= 2
         longer = []
         for sequence, start, _, _ in feeds:
             count = min(more, sequence.num_to_draw)
             sequence.num_fed += count
             sequence.num_drawn += count
-            self.table.grow(sequence.row, sequence.num_fed)
+            self._grow(sequence)
             longer.append(Feed(sequence, start, 1 + count, draws=True))
         return longer
 

@@ -1,23 +1,25 @@
 """Making an engine whose steps and pool suit the model and the device."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.typing import DTypeLike
 
-from pkvjax._sharding import least_of_all_processes, num_shards
+from pkvjax._sharding import least_of_all_processes
 from pkvjax.attention.dispatch import default_implementation
 from pkvjax.cache import capacity
-from pkvjax.cache.host_table import TableSizes
 from pkvjax.cache.kv_cache import KVCache
-from pkvjax.cache.table import pages_for
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.sizes import TableSizes
 from pkvjax.decoding.model import CacheNeeds
 from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.core import Engine
-from pkvjax.engine.cost import Cost
+from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost
 from pkvjax.engine.runner import Runner
 from pkvjax.engine.scheduler import Scheduler
+from pkvjax.engine.steps import Geometry
 from pkvjax.engine.weights import Weights
 from pkvjax.models.causal_lm import CausalLM
 
@@ -41,29 +43,48 @@ def make_engine(
     max_batch_tokens: int | None,
     cache_dtype: DTypeLike,
     prefix_caching: bool,
+    free_windows: bool | None,
 ) -> Engine:
     """The arguments are those of `LLM`. Each that is None gets its default."""
     mesh, weights = needs.mesh, Weights(model, needs.mesh)
     weights.refresh()  # so that weights from the host take their memory before the pool is sized
     device, shards = weights.device, weights.shards
-    token_bytes = capacity.page_bytes(*needs[:3], cache_dtype, 1) // num_shards(mesh)
-    implementation, _ = default_implementation(
-        q_dtype=needs.dtype, pool_dtype=cache_dtype, head_dim=needs.head_dim, page_size=page_size
-    )
+    if free_windows is None:
+        # Another model may read `cache.layers`, or have windows that differ from its spec's.
+        is_ours = isinstance(model, CausalLM) and num_pages is None
+        free_windows = is_ours and any(w and w < max_seq_len for w in needs.spec.windows)
+    layout = Layout.of(needs.spec, free_windows=free_windows)
+    token_bytes = capacity.token_bytes(layout, cache_dtype, mesh)
+    implementations = {
+        default_implementation(
+            q_dtype=needs.dtype,
+            pool_dtype=cache_dtype,
+            head_dim=x.head_dim,
+            page_size=page_size,
+            latent_dim=x.latent_dim,
+        )[0]
+        for x in set(layout.layers)
+    }
+    router = model._architecture.router if isinstance(model, CausalLM) else None
+    stacks = [shard for shard in shards if router and shard.ndim == 3]  # of experts' matrices
     cost = Cost.estimate(
         device,
         mesh,
-        num_layers=needs.num_layers,
+        num_layers=needs.spec.num_layers,
         num_weights=sum(shard.size for shard in shards),
         weight_bytes=sum(shard.size * shard.dtype.itemsize for shard in shards),
-        token_bytes=token_bytes,
-        has_kernels=implementation == "pallas",
+        expert_weights=sum(stack.size for stack in stacks),
+        chosen=router.top_k / router.num_experts if router else 1.0,
+        token_bytes=sum(token_bytes),
+        has_kernels=implementations == {"pallas"},
     )
 
     # Our models make logits for each row. Another might make them for each token.
     widths = {size for shard in shards for size in shard.shape}
     if isinstance(model, CausalLM) and len(widths) > 1:
         widths.discard(model.vocab_size)
+    if router:
+        widths |= {router.top_k * size for stack in stacks for size in stack.shape[1:]}
     activation_bytes = 4 * _ACTIVATIONS_AT_ONCE * max(widths, default=1)
     free, step_tokens = capacity.free_bytes(device), cost.step_tokens
     while free and step_tokens > 1 and step_tokens * activation_bytes > free // 8:
@@ -72,33 +93,68 @@ def make_engine(
         device, max_seqs, max_batch_tokens, least_of_all_processes(step_tokens, mesh)
     )
 
+    # Each table as large as it could ever be filled. A row lets pages go two dispatches late.
+    tables = [TableSizes(0, buckets.max_seqs, max_seq_len, page_size, w) for w in layout.windows]
+    most = [each.pages_for_all_rows(2 * MAX_LOOP_STEPS, buckets.tokens[-1]) for each in tables]
     if num_pages is None:
         logits_bytes = 4 * _LOGITS_AT_ONCE * buckets.max_seqs * model.vocab_size
         num_pages = default_num_pages(
             device,
-            page_bytes=page_size * token_bytes,
+            page_bytes=page_size * sum(token_bytes),
             step_bytes=buckets.tokens[-1] * activation_bytes + logits_bytes,
-            max_seqs=buckets.max_seqs,
-            row_pages=pages_for(max_seq_len, page_size),
+            row_pages=tables[0].pages_to_hold(max_seq_len),
+            most=most[0],
         )
         num_pages = least_of_all_processes(num_pages, mesh)
-    sizes = TableSizes(
-        num_pages, buckets.max_seqs, min(max_seq_len, num_pages * page_size), page_size
-    )
+        num_pages, window_pages = _divided(num_pages, tables, most, token_bytes)
+    else:
+        window_pages = min(most[1], num_pages) if len(tables) > 1 else None
+    if tables[0].pages_to_hold(max_seq_len) > num_pages:
+        max_seq_len = num_pages * page_size
+    first = replace(tables[0], num_pages=num_pages, max_seq_len=max_seq_len)
+    sizes = tuple(capacity.table_sizes(layout, first, window_pages))
     new_cache = functools.partial(
-        KVCache.create, needs, **vars(sizes), dtype=cache_dtype, mesh=mesh
+        KVCache.create,
+        needs.spec,
+        num_pages=num_pages,
+        max_seqs=buckets.max_seqs,
+        max_seq_len=max_seq_len,
+        page_size=page_size,
+        dtype=cache_dtype,
+        mesh=mesh,
+        free_windows=free_windows,
+        num_window_pages=window_pages,
     )
-    runner = Runner(sizes, model.vocab_size, jax.default_device(device)(new_cache))
+    runner = Runner(
+        Geometry(layout, sizes), model.vocab_size, jax.default_device(device)(new_cache)
+    )
     runner.allocate()
     weights.unload()
     scheduler = functools.partial(Scheduler, sizes, buckets, cost, prefix_caching=prefix_caching)
     return Engine(weights, runner, scheduler)
 
 
+def _divided(
+    pages: int, tables: list[TableSizes], most: list[int], token_bytes: list[int]
+) -> tuple[int, int | None]:
+    """Shares the memory of `pages` in every layer between the first table and the others.
+
+    Short rows fill all tables alike and long ones mostly the first, and either may come. So the
+    first gets what the others can never use, and where memory is short, up to a quarter of theirs.
+    """
+    if len(tables) == 1:
+        return pages, None
+    ratio = sum(token_bytes[1:]) / token_bytes[0]
+    given_up = min(pages // 4, int((most[0] - pages) / ratio))
+    one_row = tables[1].pages_to_hold(tables[1].max_seq_len)
+    window_pages = min(most[1], pages, max(pages - given_up, one_row))
+    return min(most[0], pages + int((pages - window_pages) * ratio)), window_pages
+
+
 def default_num_pages(
-    device: jax.Device, *, page_bytes: int, step_bytes: int, max_seqs: int, row_pages: int
+    device: jax.Device, *, page_bytes: int, step_bytes: int, row_pages: int, most: int
 ) -> int:
-    """A share of the device's free memory, but no more than all rows together can fill.
+    """A share of the device's free memory, but no more than the `most` that the rows can fill.
 
     `step_bytes` is what the largest step needs beside the pool.
     """
@@ -115,4 +171,4 @@ def default_num_pages(
         )
     else:
         pages = min(int(_SHARE_OF_ACCELERATOR * free), free - step_bytes) // page_bytes
-    return max(min(pages, max_seqs * row_pages), 1)
+    return max(min(pages, most), 1)

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from pkvjax.cache.host_table import TableSizes
 from pkvjax.cache.kv_cache import cache_of_batch
+from pkvjax.cache.layout import Layout
+from pkvjax.cache.pools import Layers
+from pkvjax.cache.sizes import TableSizes
 from pkvjax.decoding.model import FlatModel, pack_active
 from pkvjax.decoding.sampler import History, check_logits, sample, top_k
 from pkvjax.decoding.sampling import Logits
@@ -24,9 +26,7 @@ from pkvjax.engine.options import NO_SETTINGS, Kind, Processors, Settings
 from pkvjax.engine.scheduler import Step
 from pkvjax.engine.sequence import Drawn
 from pkvjax.pages.batch import Batch, locate_tokens
-from pkvjax.pages.pool import KVPages
 
-Layers = tuple[KVPages, ...]
 BlockTables = Int[Array, "max_seqs width"]
 # For each row of the cache, the token that it drew last, or _NO_TOKEN if that ended it.
 LastTokens = Int[Array, " max_seqs"]
@@ -49,6 +49,13 @@ _OPTIONS = {
     ),
 }
 _jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
+
+
+class Geometry(NamedTuple):
+    """What is static about the engine's cache."""
+
+    layout: Layout
+    sizes: tuple[TableSizes, ...]  # of each page table
 
 
 class Rows(NamedTuple):
@@ -103,10 +110,19 @@ def set_entries(block_tables: BlockTables, changes: Int[Array, "2 changes"]) -> 
     return block_tables.ravel().at[entries].set(pages, mode="drop").reshape(block_tables.shape)
 
 
+def _rows_of(block_tables: list[BlockTables], rows: Rows) -> list[Int[Array, "rows width"]]:
+    return [jnp.take(each, rows.ids, axis=0, mode="clip") for each in block_tables]
+
+
 def _run_model(
-    model: FlatModel, layers: Layers, sizes: TableSizes, tokens: Array, batch: Batch
+    model: FlatModel,
+    layers: Layers,
+    geometry: Geometry,
+    tables: list[Array],
+    tokens: Array,
+    batch: Batch,
 ) -> tuple[Logits, Layers]:
-    logits, cache = model(tokens, cache_of_batch(layers, batch, sizes.max_seq_len), batch)
+    logits, cache = model(tokens, *cache_of_batch(layers, *geometry, tables, batch))
     return logits, cache.layers
 
 
@@ -114,35 +130,38 @@ def _draw(
     logits: Logits, kind: Kind, settings: Settings, history: History
 ) -> tuple[Int[Array, " rows"], Int[Array, "rows fields"]]:
     """The token that each row goes on with, if it does, and what the host is told."""
-    token, logprob, fault = sample(logits, settings.options, settings.keys, history)
+    token, logprob, fault = sample(
+        logits, settings.options, settings.keys, history, kind.order_free
+    )
     fields = [
         jnp.where(fault == 0, token, _NO_TOKEN - fault)[:, None],
         logprob.view(jnp.int32)[:, None],
     ]
     if kind.top_logprobs:
         top_logits, top_tokens = top_k(logits, kind.top_logprobs)
-        fields += [top_tokens, (top_logits - check_logits(logits)[0][:, None]).view(jnp.int32)]
+        log_total, _ = check_logits(logits, kind.order_free)
+        fields += [top_tokens, (top_logits - log_total[:, None]).view(jnp.int32)]
     ends = (fault != 0) | (token[:, None] == settings.eos_ids).any(axis=1)
     return jnp.where(ends, _NO_TOKEN, token), jnp.concatenate(fields, axis=1)
 
 
 @functools.partial(_jit, static_argnums=(0, 1), donate_argnames="layers")
 def forward(
-    sizes: TableSizes,
+    geometry: Geometry,
     shape: Shape,
     model: FlatModel,
     layers: Layers,
-    block_tables: BlockTables,
+    block_tables: list[BlockTables],
     last: LastTokens,
     packed: Int[Array, " packed"],
 ) -> tuple[Layers, Logits, Rows]:
     """Runs the model on just the rows that are fed, so that the others have no logits."""
     rows, tokens = _unpack(packed, shape)
-    tables = jnp.take(block_tables, rows.ids, axis=0, mode="clip")
-    batch = Batch(tables, rows.starts + rows.counts, rows.counts, shape.tokens, shape.max_q_len)
+    tables = _rows_of(block_tables, rows)
+    batch = Batch(tables[0], rows.starts + rows.counts, rows.counts, shape.tokens, shape.max_q_len)
     own_last = jnp.take(last, rows.ids[locate_tokens(batch)[0]], mode="clip")
     tokens = jnp.where(tokens == _NO_TOKEN, jnp.maximum(own_last, 0), tokens)
-    logits, layers = _run_model(model, layers, sizes, tokens, batch)
+    logits, layers = _run_model(model, layers, geometry, tables, tokens, batch)
     return layers, logits, rows
 
 
@@ -173,18 +192,18 @@ class _Loop(NamedTuple):
 
 @functools.partial(_jit, static_argnums=(0, 1, 2), donate_argnames=("layers", "last"))
 def decode_loop(
-    sizes: TableSizes,
+    geometry: Geometry,
     shape: Shape,
     kind: Kind,
     model: FlatModel,
     layers: Layers,
-    block_tables: BlockTables,
+    block_tables: list[BlockTables],
     last: LastTokens,
     packed: Int[Array, " packed"],
 ) -> tuple[Layers, LastTokens, Result]:
     """Decodes each row for its count of steps, or until it ends. Its pages are listed already."""
     rows, tokens = _unpack(packed, shape)
-    tables = jnp.take(block_tables, rows.ids, axis=0, mode="clip")
+    tables = _rows_of(block_tables, rows)
     settings = Settings.unpack(rows.settings, kind, None)
     nothing = jnp.zeros((shape.rows, 0), jnp.int32)
 
@@ -194,10 +213,10 @@ def decode_loop(
     def advance(loop: _Loop) -> _Loop:
         active, kv_lens = is_active(loop), rows.starts + loop.step + 1
         batch = Batch(
-            tables, jnp.where(active, kv_lens, 0), active.astype(jnp.int32), shape.rows, 1
+            tables[0], jnp.where(active, kv_lens, 0), active.astype(jnp.int32), shape.rows, 1
         )
         tokens = pack_active(loop.tokens, active)
-        logits, layers = _run_model(model, loop.layers, sizes, tokens, batch)
+        logits, layers = _run_model(model, loop.layers, geometry, tables, tokens, batch)
         history = History(nothing, settings.prompt_lens, nothing, kv_lens - settings.prompt_lens)
         tokens, fields = _draw(logits, kind, settings, history)
         result = loop.result.at[loop.step].set(jnp.where(active[:, None], fields, _NO_TOKEN))

@@ -14,12 +14,12 @@ DRAWS = 5000
 LOGITS = np.log(np.array([0.05, 0.3, 0.02, 0.2, 0.13, 0.01, 0.22, 0.07], np.float32)) + 3
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def draw(logits, sampling, step=0, count=64):
+@functools.partial(jax.jit, static_argnames=("count", "order_free"))
+def draw(logits, sampling, step=0, count=64, order_free=False):
     lengths = jnp.full(1, step)
     options, history = RowOptions.repeated(sampling, 1), History(*[lengths[:, None], lengths] * 2)
     keys = jax.random.split(jax.random.key(0), (count, 1))
-    draws = jax.vmap(lambda keys: sample(logits[None], options, keys, history))(keys)
+    draws = jax.vmap(lambda keys: sample(logits[None], options, keys, history, order_free))(keys)
     return jax.tree.map(jnp.ravel, draws)
 
 
@@ -87,6 +87,16 @@ def test_draws_follow_the_expected_distribution(logits, options):
 @pytest.mark.slow
 def test_the_extremes_are_greedy(sampling):
     assert set(draw(LOGITS, sampling)[0].tolist()) == {1}
+
+
+def test_order_free_sums_give_the_same_draws_and_faults():
+    sampling = Sampling(temperature=1.3, top_p=0.8)
+    for logits in (scattered(LOGITS), np.where(scattered(LOGITS) > 1.7, np.nan, 0)):
+        ours, usual = (draw(logits, sampling, order_free=flag) for flag in (True, False))
+        np.testing.assert_array_equal(ours.fault, usual.fault)
+        if not usual.fault.any():
+            np.testing.assert_array_equal(ours.token, usual.token)
+            np.testing.assert_allclose(ours.logprob, usual.logprob, rtol=1e-6)
 
 
 def test_a_traced_temperature_may_be_zero():

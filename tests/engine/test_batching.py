@@ -205,12 +205,18 @@ def test_steady_decode_takes_several_steps_a_dispatch_and_runs_ahead(llm, monkey
 
 
 @pytest.mark.parametrize(
-    ("billions", "layers", "loop_steps", "step_tokens"),
-    [(0.6, 28, range(16, 33), 16_384), (8, 32, range(2, 9), 8192), (30, 64, [1], 2048)],
+    ("billions", "in_experts", "layers", "loop_steps", "step_tokens"),
+    [
+        (0.6, 0, 28, range(16, 33), 16_384),
+        (8, 0, 32, range(2, 9), 8192),
+        (30, 0, 64, [1], 2048),
+        (30, 29, 48, range(8, 17), 16_384),
+    ],
 )
-def test_steps_suit_the_model(billions, layers, loop_steps, step_tokens):
+def test_steps_suit_the_model(billions, in_experts, layers, loop_steps, step_tokens):
     h100 = type("Device", (), {"platform": "gpu", "compute_capability": "9.0", "core_count": 132})
     sizes = {"num_weights": billions * 1e9, "weight_bytes": billions * 2e9, "token_bytes": 2**17}
+    sizes |= {"expert_weights": in_experts * 1e9, "chosen": 8 / 128}
     cost = Cost.estimate(h100, None, num_layers=layers, has_kernels=True, **sizes)
     assert cost.loop_steps(1, 500, 512) in loop_steps and cost.step_tokens == step_tokens
     assert cost.loop_steps(256, 256 * 4096, 256 * 4096) == 1

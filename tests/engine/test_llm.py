@@ -240,7 +240,9 @@ def test_the_pool_follows_free_memory(monkeypatch):
     def pages(free, max_seqs, step_bytes=0):
         monkeypatch.setattr(sizing.capacity, "free_bytes", lambda _: free)
         sizes = {"page_bytes": 1000, "step_bytes": step_bytes, "row_pages": 100}
-        return sizing.default_num_pages(SimpleNamespace(platform="gpu"), max_seqs=max_seqs, **sizes)
+        return sizing.default_num_pages(
+            SimpleNamespace(platform="gpu"), most=100 * max_seqs, **sizes
+        )
 
     assert [pages(10**6, 256), pages(10**7, 256), pages(10**7, 2)] == [800, 8000, 200]
     assert pages(10**6, 256, step_bytes=400_000) == 600

@@ -103,6 +103,7 @@ def use_everything(make):
 @in_each_mode
 @pytest.mark.parametrize("kind", ["toy", "llama"])
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_modes_of_jax_change_nothing(mode, kind, model):
     own = FlaxToy(MODEL)
 

@@ -8,10 +8,12 @@ import pytest
 from flax import nnx
 from jax.tree_util import Partial
 
-from pkvjax import Sampling
-from tests.decoding.toy import VOCAB, FlaxToy
+from pkvjax import LLM, CacheSpec, Sampling
+from tests.decoding.deep_toy import HYBRID, deep_toy, unstacked
+from tests.decoding.toy import DIM, VOCAB, FlaxToy
 from tests.engine.tiny_llm import check_idle
-from tests.engine.toy_llm import MODEL, add_bias, drain, toy_llm
+from tests.engine.toy_llm import MODEL, SIZES, add_bias, drain
+from tests.marks import exhaustive
 
 ACTIONS = {
     "submit": 14,
@@ -23,6 +25,7 @@ ACTIONS = {
     "release": 2,
     "look": 2,
 }
+SLIDING = CacheSpec(2, 1, 1, DIM, windows=[17, 17], stacked=True)
 STARTS = [[], [3, 1, 4, 1, 5], [3, 1, 4, 1, 5, 9, 2, 6, 5, 3]]
 
 
@@ -67,12 +70,26 @@ def assert_same(got, want):
     np.testing.assert_allclose(got.top_logprobs or 0, want.top_logprobs or 0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("seed", "every_mix"), [(0, False), (1, False), (2, True), (3, True)])
+@pytest.mark.parametrize(
+    ("seed", "every_mix", "spec"),
+    [
+        (0, False, HYBRID),
+        (1, False, None),
+        exhaustive(2, True, None),
+        (3, True, None),
+        exhaustive(4, False, SLIDING),
+    ],
+)
 @pytest.mark.slow
-def test_each_request_gets_what_it_gets_alone(folder, seed, every_mix):
-    rng = np.random.default_rng(seed)
-    llm = toy_llm(tokenizer=folder, prefix_caching=seed % 2 == 0)
-    alone = toy_llm(tokenizer=folder, prefix_caching=False)
+def test_each_request_gets_what_it_gets_alone(folder, seed, every_mix, spec):
+    def new_model():
+        return deep_toy(spec) if spec else FlaxToy(MODEL)
+
+    rng, options = np.random.default_rng(seed), SIZES | {"tokenizer": folder}
+    alone = LLM(deep_toy(unstacked(spec)) if spec else new_model(), **options, prefix_caching=False)
+    if spec is SLIDING:  # A row then holds five pages at most.
+        options["num_pages"] = 10
+    llm = LLM(new_model(), **options, prefix_caching=seed % 2 == 0, free_windows=True)
     wanted, seen, all_stats = {}, Counter(), {}
 
     def check(finished):
@@ -95,8 +112,8 @@ def test_each_request_gets_what_it_gets_alone(folder, seed, every_mix):
             for pair in zip(llm.generate(**request), alone.generate(**request), strict=True):
                 assert_same(*pair)
         elif action == "assign":
-            llm.model = FlaxToy(MODEL)
-        elif action == "update":
+            llm.model = new_model()
+        elif action == "update" and spec is None:
             nnx.update(llm.model, nnx.state(FlaxToy(MODEL)))
         elif action == "release":
             llm.release_memory()

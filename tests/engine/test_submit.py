@@ -237,6 +237,7 @@ class Counting:
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_hundred_thousand_requests_leave_memory_flat():
     llm = LLM(Counting(), num_pages=256, page_size=4, max_seqs=64, max_batch_tokens=512)
     rng = np.random.default_rng(0)

@@ -90,8 +90,9 @@ def check_logprobs(model, results, atol=1e-3):
 
 def check_idle(llm):
     llm.cache.check()
-    assert llm.cache.num_free_pages == llm.cache.num_pages
-    assert (np.asarray(llm.cache.block_tables) == -1).all()
+    for table in llm.cache._tables:
+        assert table.num_free == table.num_pages
+        assert (np.asarray(table.block_tables) == -1).all()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from pkvjax import LLM, CausalLM
 from tests.engine.tiny_llm import check_idle, compilations, tokens_of
@@ -63,14 +65,15 @@ def test_a_loaded_model_keeps_its_mesh(plain):
 
 
 @pytest.mark.slow
-def test_two_processes(checkpoint, expected):
+def test_two_processes(checkpoint, expected, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    command = [sys.executable, "-m", "tests.sharding.two_processes", str(port)]
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.sharding.two_processes", str(port), rank, checkpoint],
+            [*command, rank, checkpoint, tmp_path],
             stdout=subprocess.PIPE,
             cwd=Path(__file__).parents[2],
             env=environment | {"JAX_PLATFORMS": "cpu"},
@@ -88,4 +91,6 @@ def test_two_processes(checkpoint, expected):
             "tokens": expected,
             "heads held here": 4,
             "heads gathered": 8,
+            "both learn of a failed save": True,
         }
+    np.testing.assert_equal(*(load_file(f / "model.safetensors") for f in (tmp_path, checkpoint)))

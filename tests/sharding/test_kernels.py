@@ -15,7 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.common import target
 from pkvjax import Batch, CausalLM, KVPages, generate, paged_attention
-from pkvjax.attention import dispatch
+from pkvjax.attention import dispatch, passes
+from tests.attention.test_score_fn import dilated
 from tests.cases import DECODE, RAGGED, every_option, typical_case
 from tests.kernels.backends import needs_kernels, pretend
 from tests.sharding.meshes import (
@@ -77,6 +78,17 @@ def test_a_sharded_pool_reaches_the_kernel_in_shards(kind, sizes):
     assert heads_seen_by_kernels(text) == 2
 
 
+@pytest.mark.parametrize("kind", [AUTO, pytest.param(EXPLICIT, marks=pytest.mark.slow)], ids=str)
+def test_the_backward_kernels_get_shards_too(kind):
+    def gradients(q, pages, batch):
+        out, pullback = jax.vjp(lambda *args: paged_attention(*args, batch), q, pages)
+        return pullback(out)
+
+    with pretending(), warnings.catch_warnings(action="error", category=UserWarning):
+        text = lowered(gradients, cpu_mesh(kind, model=4))
+    assert text.count("custom_call @mosaic_gpu") == 4 and heads_seen_by_kernels(text) == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [(9, 0), (8, 0)], ids=str)
 def test_prefill_lowers_in_a_shard_map_of_the_users(capability):
@@ -86,9 +98,21 @@ def test_prefill_lowers_in_a_shard_map_of_the_users(capability):
     assert heads_seen_by_kernels(text) == 2
 
 
+@pytest.mark.slow
+def test_a_score_fn_lowers_on_a_mesh_and_its_gradient_warns():
+    def gradient(q, pages, batch):
+        out, pullback = jax.vjp(lambda q: paged_attention(q, pages, batch, score_fn=dilated), q)
+        return pullback(out)
+
+    passes.warn_of_xla.cache_clear()
+    with pretending(), pytest.warns(UserWarning, match="backward kernels take no tree"):
+        text = lowered(gradient, cpu_mesh(EXPLICIT, model=4))
+    assert text.count("custom_call @mosaic_gpu") == 2 and heads_seen_by_kernels(text) == 2
+
+
 def test_the_kernels_do_not_guess_between_auto_axes():
     mesh = cpu_mesh(AUTO, data=2, model=4)
-    dispatch._warn_once.cache_clear()
+    passes.warn_of_xla.cache_clear()
     with pretending():
         with pytest.raises(ValueError, match="make the axes Explicit"):
             lowered(lambda *args: paged_attention(*args, implementation="pallas"), mesh)

@@ -6,8 +6,11 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
+from safetensors.numpy import load_file
 
 from pkvjax import CausalLM, KVCache, beam_search, generate
+from tests.marks import exhaustive
+from tests.models import tiny
 from tests.sharding.meshes import (
     AUTO,
     CONFIG,
@@ -105,6 +108,56 @@ def test_score_and_its_gradient(checkpoint, plain):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [exhaustive("olmo3", EXPLICIT), exhaustive("gemma4-e", AUTO), ("youtu", EXPLICIT)],
+    ids=str,
+)
+def test_other_kinds_of_attention_with_lora(family, kind, tmp_path):
+    tiny.save_adapter(tiny.save(tmp_path, family) / "adapter", family)
+    models = [
+        CausalLM.from_pretrained(tmp_path, adapter=tmp_path / "adapter", mesh=mesh)
+        for mesh in (cpu_mesh(kind, model=2), None)
+    ]
+    got, want = (jax.tree.leaves(score_and_gradient(model)) for model in models)
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-3 * np.abs(b).max())
+    out = generate(
+        models[0], np.array(tiny.references()[family]["tokens"][:1]), [25], max_new_tokens=2
+    )
+    with np.load(tiny.DATA / "adapters.npz") as stored:
+        np.testing.assert_allclose(
+            out.logprobs[0, 0], jax.nn.log_softmax(stored[family][0]).max(), atol=1e-4
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("gpt-oss", EXPLICIT),
+        exhaustive("qwen3-moe", AUTO),
+        exhaustive("deepseek-v3", AUTO),
+        exhaustive("gemma4-moe", EXPLICIT),
+    ],
+    ids=str,
+)
+def test_each_expert_is_divided(family, kind, tmp_path):
+    source = tiny.save(tmp_path / "source", family)
+    model, whole = (
+        CausalLM.from_pretrained(source, mesh=mesh) for mesh in (cpu_mesh(kind, model=2), None)
+    )
+    for stack in (x for x in jax.tree.leaves(model) if x.ndim == 3):
+        shard = stack.addressable_shards[0].data
+        assert (len(shard), 2 * shard.size) == (len(stack), stack.size)
+    got, want = (jax.tree.leaves(score_and_gradient(each)) for each in (model, whole))
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-3 * np.abs(b).max())
+    model.save_pretrained(tmp_path)
+    np.testing.assert_equal(load_file(tmp_path / "model.safetensors"), tiny.tensors(family))
+
+
+@pytest.mark.slow
 def test_random_weights_are_the_same_in_shards():
     model = CausalLM.from_config(CONFIG, seed=3, mesh=cpu_mesh(EXPLICIT, tp=8))
     whole = CausalLM.from_config(CONFIG, seed=3)
@@ -117,6 +170,9 @@ def test_random_weights_are_the_same_in_shards():
 def test_a_model_that_the_mesh_does_not_divide_is_refused():
     with pytest.raises(ValueError, match=r"intermediate_size is 36, .* 8 devices .* divides 4"):
         CausalLM.from_config(CONFIG | {"intermediate_size": 36}, mesh=cpu_mesh(AUTO, model=8))
+    mixture = tiny.references()["qwen3-moe"]["config"] | {"moe_intermediate_size": 33}
+    with pytest.raises(ValueError, match="an expert's width is 33"):
+        CausalLM.from_config(mixture, mesh=cpu_mesh(AUTO, model=2))
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)

@@ -1,4 +1,4 @@
-"""One of two processes that share a model over loopback: PORT RANK CHECKPOINT."""
+"""One of two processes that share a model over loopback: PORT RANK CHECKPOINT OUT."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ def connect(port, rank):
     )
 
 
-def main(port, rank, checkpoint):
+def main(port, rank, checkpoint, out):
     connect(port, int(rank))
     llm = LLM(checkpoint, mesh=jax.sharding.Mesh(jax.devices(), ("model",)), **SIZES)
     tokens = [[] for _ in TEXTS]
@@ -41,6 +41,11 @@ def main(port, rank, checkpoint):
         "heads held here": sum(shard.data.shape[2] for shard in shards),
         "heads gathered": int(keys.any(axis=(0, 2)).sum()),
     }
+    llm.model.save_pretrained(out)
+    try:
+        llm.model.save_pretrained(f"{out}/config.json/inside-a-file")
+    except OSError:
+        report["both learn of a failed save"] = True
     print(json.dumps(report))
 
 
