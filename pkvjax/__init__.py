@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pkvjax.pages.batch import Batch as Batch
     from pkvjax.pages.copy import copy_blocks as copy_blocks
     from pkvjax.pages.pool import KVPages as KVPages
+    from pkvjax.pages.pool import LatentPages as LatentPages
     from pkvjax.pages.swap import swap_blocks as swap_blocks
     from pkvjax.pages.write import write_kv as write_kv
 
@@ -31,6 +32,7 @@ _HOMES = {
     "KVCache": "cache.kv_cache",
     "KVPages": "pages.pool",
     "LLM": "engine.llm",
+    "LatentPages": "pages.pool",
     "OutOfPagesError": "cache.failure",
     "PagedAttention": "models.attention",
     "Sampling": "decoding.sampling",

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Int
 
 from pkvjax._checks import check_instance
-from pkvjax.cache.kv_cache import KVCache, usage
+from pkvjax.cache.kv_cache import KVCache, num_evicted, usage
+from pkvjax.cache.table import PageTable
 
 try:
     import matplotlib.pyplot as plt
@@ -38,33 +39,35 @@ def page_map(
 ) -> Figure:
     """Draws the pages of each row in use, and below them the pool in the order of page ids.
 
-    `labels[i]` names row `i`. A cached page is free, but holds a prefix until it is needed.
+    `labels[i]` names row `i`. A cached page is free, but holds a prefix until it is needed. Layers
+    that free the pages behind a window have page ids of their own, and so a picture of their own.
     """
     check_instance("cache", cache, KVCache, "For an LLM, pass llm.cache.")
-    pages = usage(cache)
-    states = np.select([pages.shared, pages.used, pages.cached], [1, 0, 2], 3)
-    lengths = np.asarray(cache.lengths)
-    rows = np.flatnonzero(lengths)
+    rows = np.flatnonzero(np.asarray(cache.lengths))
     if labels is not None and len(labels) <= rows.max(initial=-1):
         raise ValueError(
             f"labels has {len(labels)} entries, but row {rows.max()} is in use. Name every row."
         )
-
-    columns = max(min(cache.num_pages, _MAX_COLUMNS), math.isqrt(4 * cache.num_pages))
-    ids = np.arange(cache.num_pages + -cache.num_pages % columns).reshape(-1, columns)
-    pool = np.where(ids < cache.num_pages, ids, _NOTHING)
-    heights = [min(len(rows), _MAX_ROWS)] * bool(len(rows)) + [min(len(pool), 10)]
+    pools = [_grid(table.num_pages) for table in cache._tables]
+    rows_height = [min(len(rows), _MAX_ROWS)] * bool(len(rows))
+    heights = [height for pool in pools for height in (*rows_height, min(len(pool), 10))]
     size = (9, _CELL_INCHES * sum(heights) + 0.65 * len(heights) + 0.3 * bool(title) + 0.3)
     figure, axes = plt.subplots(
         len(heights), figsize=size, height_ratios=heights, squeeze=False, layout="constrained"
     )
-    if len(rows):
-        _draw_rows(axes[0, 0], cache, rows, states, labels)
-    _draw_cells(axes[-1, 0], pool, states)
-    axes[-1, 0].set(xticks=[], yticks=[])
-    axes[-1, 0].set_title(f"Pool of {cache.num_pages} pages", loc="left", fontsize=10)
 
-    counts = np.bincount(states, minlength=len(_STATES))
+    counts = np.zeros(len(_STATES), int)
+    for index, panels in enumerate(axes.reshape(len(pools), -1)):
+        pages, table = usage(cache, index), cache._tables[index]
+        states = np.select([pages.shared, pages.used, pages.cached], [1, 0, 2], 3)
+        counts += np.bincount(states, minlength=len(_STATES))
+        if len(rows):
+            _draw_rows(panels[0], table, rows, states, labels, np.asarray(num_evicted(cache)))
+        _draw_cells(panels[-1], pools[index], states)
+        panels[-1].set(xticks=[], yticks=[])
+        heading = f"Pool of {table.num_pages} pages{_layers_of(table)}"
+        panels[-1].set_title(heading, loc="left", fontsize=10)
+
     key = [
         Patch(color=colour, label=f"{name} ({count})")
         for (name, colour), count in zip(_STATES.items(), counts, strict=True)
@@ -75,24 +78,40 @@ def page_map(
     return figure
 
 
+def _grid(num_pages: int) -> Int[np.ndarray, "lines columns"]:
+    columns = max(min(num_pages, _MAX_COLUMNS), math.isqrt(4 * num_pages))
+    ids = np.arange(num_pages + -num_pages % columns).reshape(-1, columns)
+    return np.where(ids < num_pages, ids, _NOTHING)
+
+
+def _layers_of(table: PageTable) -> str:
+    return "" if table.window is None else f", in layers with a window of {table.window}"
+
+
 def _draw_rows(
-    ax: Axes, cache: KVCache, rows: np.ndarray, states: np.ndarray, labels: Sequence[str] | None
+    ax: Axes,
+    table: PageTable,
+    rows: np.ndarray,
+    states: np.ndarray,
+    labels: Sequence[str] | None,
+    evicted: np.ndarray,
 ) -> None:
-    lengths = np.asarray(cache.lengths)[rows]
-    tables = np.asarray(cache.block_tables)[rows]
-    tables = tables[:, : (tables >= 0).sum(axis=1).max()]
-    _draw_cells(ax, tables, states)
-    filled = lengths / cache.page_size
+    filled, evicted = np.asarray(table.lengths)[rows] / table.page_size, evicted[rows]
+    ids = np.asarray(table.block_tables)[rows, : math.ceil(filled.max())]
+    _draw_cells(ax, ids, states)
     ax.barh(range(len(rows)), np.ceil(filled) - filled, 1, filled - 0.5, color="white", alpha=0.6)
     shown = range(0, len(rows), -(-len(rows) // _MAX_ROWS))
     names = [f"row {rows[i]}" if labels is None else _shortened(labels[rows[i]]) for i in shown]
+    notes = [f" ({evicted[i]} evicted)" if evicted[i] else "" for i in shown]
+    names = [name + note for name, note in zip(names, notes, strict=True)]
     ax.set_yticks(shown, names, parse_math=False)
-    width = max(tables.shape[1], 8)
+    width = max(ids.shape[1], 8)
     edges = np.array(MaxNLocator(integer=True, steps=[1, 2, 4, 5, 10]).tick_values(0, width), int)
-    ax.set_xticks(edges - 0.5, edges * cache.page_size)
-    ax.set(xlim=(-0.5, width - 0.5), ylim=(len(rows) - 0.5, -0.5), xlabel="position in tokens")
-    heading = f"Each row's pages of {cache.page_size} tokens, pale where not yet filled"
-    ax.set_title(heading, loc="left", fontsize=10)
+    ax.set_xticks(edges - 0.5, edges * table.page_size)
+    xlabel = "tokens kept" if evicted.any() else "position in tokens"
+    ax.set(xlim=(-0.5, width - 0.5), ylim=(len(rows) - 0.5, -0.5), xlabel=xlabel)
+    heading = f"Each row's pages of {table.page_size} tokens, pale where not yet filled"
+    ax.set_title(heading + _layers_of(table), loc="left", fontsize=10)
 
 
 def _draw_cells(ax: Axes, ids: Int[np.ndarray, "lines columns"], states: np.ndarray) -> None:

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from pkvjax import CacheSpec, KVCache
+from tests.cache.rows import append, new_cache, padded
 
 matplotlib.use("Agg")
 
@@ -64,3 +65,20 @@ def test_bad_arguments(cache):
         page_map(cache, labels=["a", "b"])
     with pytest.raises(TypeError, match=r"llm\.cache"):
         page_map(cache.layers)
+
+
+def test_rows_say_how_many_tokens_were_evicted():
+    cache = append(new_cache(), range(10), range(3)).retain(*padded([0, 9], range(3)))
+    rows = page_map(cache).axes[0]
+    assert [label.get_text() for label in rows.get_yticklabels()] == ["row 0 (8 evicted)", "row 1"]
+    assert rows.get_xlabel() == "tokens kept"
+
+
+def test_layers_that_free_their_windows_are_drawn_apart_with_their_holes():
+    cache = new_cache(CacheSpec(2, 2, 2, 2, windows=[4, None]), free_windows=True)
+    figure = page_map(append(append(cache, range(16)), [16]))
+    full_rows, _, window_rows, window_pool = figure.axes
+    assert full_rows.images[0].get_array().tolist() == [[0] * 5]
+    assert window_rows.images[0].get_array().tolist() == [[None, None, 0, 0, 0]]
+    assert "window of 4" in window_pool.get_title("left")
+    assert texts(figure.legends[0].texts)[0] == "in one row (8)"

@@ -59,7 +59,9 @@ def describe(name, thing):
         if name not in ("Batch", "CausalLM", "KVCache"):
             yield name + signature(thing.__init__)
         yield from (f"{name}.{field}" for field in fields(thing))
-        for member, value in sorted(vars(thing).items()):
+        ours = [cls for cls in reversed(thing.__mro__) if cls.__module__.startswith("pkvjax")]
+        members = {member: value for cls in ours for member, value in vars(cls).items()}
+        for member, value in sorted(members.items()):
             # The tree_ methods are JAX's pytree protocol.
             private = member.startswith(("_", "tree_")) and member != "__call__"
             if private or member in fields(thing):

@@ -1,4 +1,4 @@
-"""The `pkvjax` command: its arguments and its errors. `commands.py` does the work."""
+"""The `pkvjax` command: its arguments and its errors. Each subcommand has a file."""
 
 import argparse
 import contextlib
@@ -65,9 +65,10 @@ def _run(args: argparse.Namespace) -> None:
 
 def _work(args: argparse.Namespace) -> None:
     # JAX and Flax take seconds to import, which help and mistakes should not wait for.
-    from pkvjax.cli import commands
+    from pkvjax.cli.generate import generate
+    from pkvjax.cli.info import info
 
-    getattr(commands, args.command)(args)
+    {"generate": generate, "info": info}[args.command](args)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -142,6 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "-m", "--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)"
     )
+    generate.add_argument("--adapter", help="hub name or folder of a LoRA adapter from PEFT")
     generate.add_argument(
         "--num-pages", type=positive, metavar="N", help="default: from free memory"
     )

@@ -169,6 +169,15 @@ def test_logits_that_are_not_finite(command, tmp_path, flags):
     assert re.fullmatch("pkvjax: error: .*not finite.*bfloat16.*\n", err)
 
 
+def test_an_adapter(command, folder, tmp_path):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(folder), "use_dora": True}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    status, _, err = command("generate", "Hi", "-m", folder, "--adapter", tmp_path)
+    assert status == 1 and "DoRA" in err
+    facts = json.loads(command("info", tmp_path, "--json")[1])
+    assert facts["head_dim"] == CONFIG["head_dim"] and "DoRA" in facts["cannot_generate"]
+
+
 def test_json_has_no_nan(capsys):
     with pytest.raises(ValueError, match="NaN or infinity"):
         output.write_json({"score": float("nan")})
@@ -177,7 +186,7 @@ def test_json_has_no_nan(capsys):
 
 ENDLESS = """
 import sys, jax
-from pkvjax.cli import commands, main
+from pkvjax.cli import generate, main
 
 def search(args):
     endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, jax.numpy.cos, x))
@@ -185,7 +194,7 @@ def search(args):
     print("running", flush=True)
     jax.device_get(compiled(1.0))
 
-commands.generate = search
+generate.generate = search
 sys.exit(main(["generate", "Hi"]))
 """
 
@@ -219,6 +228,22 @@ def test_info(command, tmp_path):
     facts = json.loads(command("info", config, "--json", "--dtype=bfloat16")[1])
     assert (facts["head_dim"], facts["bytes_per_token"]) == (64, 12 * 2 * 12 * 64 * 2)
     assert "gpt2" in facts["cannot_generate"].lower()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "lines"),
+    [
+        ("deepseek_v3", ["KV heads +1\n", r"576 \(latent 512 \+ rope 64\)", "token +70272 "]),
+        ("gemma4_text", ["256 on 25 layers; 512 on 5 layers", "past the window +40960 with"]),
+        ("gemma3n_text", ["borrowed keys +on 15 layers", "token +40960 "]),
+    ],
+)
+def test_info_on_layers_of_other_kinds(command, tmp_path, model_type, lines):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    status, out, _ = command("info", tmp_path, "--dtype=bfloat16")
+    assert status == 0
+    for line in lines:
+        assert re.search(line, out), out
 
 
 @pytest.mark.parametrize(

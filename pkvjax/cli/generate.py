@@ -1,6 +1,5 @@
-"""What `pkvjax generate` and `pkvjax info` do, given checked arguments."""
+"""`pkvjax generate`: runs the prompts and writes what comes of them."""
 
-import dataclasses
 import functools
 import sys
 import time
@@ -11,9 +10,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from pkvjax.attention.dispatch import default_implementation
-from pkvjax.cache.capacity import format_bytes
-from pkvjax.cache.spec import CacheSpec
+from pkvjax.cli.info import device_name, implementation_by_layer
 from pkvjax.cli.output import write, write_json
 from pkvjax.cli.prompt_files import Prompt
 from pkvjax.decoding.beam import Beams, beam_search
@@ -25,10 +22,6 @@ from pkvjax.engine.loading import Loaded, load
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.requests import check_count, check_length
 from pkvjax.engine.sequence import Completion
-from pkvjax.hub.config import read_config
-from pkvjax.hub.files import Source
-from pkvjax.models.causal_lm import read_pretrained
-from pkvjax.models.weights import default_dtype
 
 # On a CPU, this many prompt tokens pass through the decode step sooner than prefill compiles.
 _SHORT_PROMPT = 128
@@ -39,7 +32,8 @@ _SAMPLE_FIELDS = ("text", "tokens", "logprobs", "finish_reason", "num_cached_tok
 def generate(args: Namespace) -> None:
     sampling = Sampling(args.temperature or 0.0, args.top_k, args.top_p, args.min_p)
     check_count(len(args.prompts), args.n)
-    loaded = load(args.model, tokenizer=args.model, revision=args.revision, dtype=args.dtype)
+    options = {name: getattr(args, name) for name in ("revision", "adapter", "dtype")}
+    loaded = load(args.model, tokenizer=args.model, **options)
     model, contents = loaded.model, [_content(p, args, loaded) for p in args.prompts]
     if args.chat_template_kwargs and not any(isinstance(c[0], dict) for c in contents):
         raise ValueError("--chat-template-kwargs is given, but no prompt is a chat. Leave it out.")
@@ -51,9 +45,11 @@ def generate(args: Namespace) -> None:
         stats = _sample(args, loaded, prompts, sampling)
     else:
         stats = _search(args, loaded, prompts)
-    implementation, _ = _implementation(model.spec, model.dtype, args.page_size)
+    choices = implementation_by_layer(model.spec, model.dtype, args.page_size)
+    implementation = " and ".join(sorted({name for name, _ in choices}))
     print(
-        f"{_device()}, {implementation} attention, {model.dtype}: {stats.generated_tokens} tokens "
+        f"{device_name()}, {implementation} attention, {model.dtype}: "
+        f"{stats.generated_tokens} tokens "
         f"at {stats.generated_tokens / stats.seconds:.1f} tokens/s, "
         f"after {stats.compile_seconds:.0f} s of compilation",
         file=sys.stderr,
@@ -173,52 +169,3 @@ def _show(args: Namespace, index: int, sample: int, fields: dict[str, Any]) -> N
         kind = "sample" if args.num_beams is None else "beam"
         which = f", {kind} {sample + 1}" if args.n > 1 else ""
         write(f"==> {origin}{which} <==\n{fields['text']}\n\n")
-
-
-def info(args: Namespace) -> None:
-    source = Source(args.model, args.revision)
-    config = read_config(source)
-    spec = CacheSpec.from_config(config)
-    saved = config.get("dtype", "torch_dtype") or "float32"
-    dtype = jax.numpy.dtype(args.dtype or default_dtype(saved))
-    implementation, reason = _implementation(spec, dtype, args.page_size)
-    try:
-        read_pretrained(source, None)
-        refusal = None
-    except ValueError as error:
-        refusal = str(error)
-    token_bytes = spec.bytes_per_token(dtype)
-    if args.json:
-        facts = {"model": args.model} | dataclasses.asdict(spec)
-        facts |= {"dtype": dtype.name, "bytes_per_token": token_bytes, "device": _device()}
-        facts |= {"implementation": implementation, "reason": reason, "cannot_generate": refusal}
-        write_json(facts)
-        return
-    window = f"{spec.sliding_window} tokens on {len(spec.sliding_layers)} layers"
-    lines = {
-        "model": args.model,
-        "layers": spec.num_layers,
-        "query heads": spec.num_q_heads,
-        "KV heads": spec.num_kv_heads,
-        "head_dim": spec.head_dim,
-        "window": window if spec.sliding_layers else "none",
-        "dtype": dtype.name,
-        "bytes a token": f"{token_bytes} ({format_bytes(token_bytes)})",
-        "page": f"{args.page_size} tokens ({format_bytes(args.page_size * token_bytes)})",
-        "device": _device(),
-        "implementation": f"{implementation}, because {reason}",
-        "generation": "supported" if refusal is None else f"not supported: {refusal}",
-    }
-    for name, value in lines.items():
-        write(f"{name:<16}{value}\n")
-
-
-def _implementation(spec: CacheSpec, dtype: np.dtype, page_size: int) -> tuple[str, str]:
-    return default_implementation(
-        q_dtype=dtype, pool_dtype=dtype, head_dim=spec.head_dim, page_size=page_size
-    )
-
-
-def _device() -> str:
-    device = jax.local_devices()[0]
-    return "cpu" if device.platform == "cpu" else f"{device.device_kind} ({device.platform})"
