@@ -113,9 +113,9 @@ def dense(work: Workload) -> Iterator[float]:
     def run(model: Any, state: Any) -> Any:
         def step(position: jax.Array, state: Any) -> Any:
             tokens, old = state
-            x, new = model.vocabulary.embed(tokens), []
-            layers = model._layers_at(jnp.full_like(tokens, position))
-            for (layer, rotation), pair in zip(layers, old, strict=True):
+            x, new = model.embed(tokens), []
+            rotation = model.layers[0].rope.at(jnp.full_like(tokens, position))
+            for layer, pair in zip(model.layers, old, strict=True):
                 q, *fresh = split(layer.attention._project(x, rotation, layer.attention_norm), None)
                 new.append(
                     [
@@ -125,7 +125,7 @@ def dense(work: Workload) -> Iterator[float]:
                 )
                 x = layer.attention.out(attend(q, *new[-1], position), residual=x)
                 x = layer.mlp(x, norm=layer.mlp_norm, residual=x)
-            return model.vocabulary.logits_at(x, jnp.arange(len(x))).argmax(axis=1), new
+            return model.logits(x).argmax(axis=1), new
 
         return jax.lax.fori_loop(work.start, length, step, state)
 

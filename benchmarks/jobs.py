@@ -7,10 +7,13 @@
 
 Weights are random and bfloat16, and end tokens are ignored. Each engine has a process of its own,
 and runs a job for 4 tokens on other prompts before it is timed by the wall clock. Its start is the
-time to load and to compile, after its imports, and is in no rate.
+time to load and to compile, after its imports, and is in no rate. The engine "invariant" is ours
+with `batch_invariant=True`, and runs only if it is named. Ratios are of the first engine's rate to
+the last one's.
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -27,7 +30,12 @@ import numpy as np
 
 from benchmarks import shapes
 
-MODELS = {"qwen3-0.6b": shapes.QWEN3_600M, "llama-3-8b": shapes.LLAMA_3_8B, "small": shapes.SMALL}
+MODELS = {
+    "qwen3-0.6b": shapes.QWEN3_600M,
+    "llama-3-8b": shapes.LLAMA_3_8B,
+    "qwen3-30b-a3b": shapes.QWEN3_30B_A3B,
+    "small": shapes.SMALL,
+}
 JOBS = ("single", "requests", "rollouts", "prefill")
 
 # vLLM downloads and reports nothing, and FlashInfer and DeepGEMM need not be installed.
@@ -69,10 +77,16 @@ def make_job(name: str, seed: int, model: str) -> Job:
 Run = Callable[[Job], tuple[int, float]]
 
 
-def start_pkvjax(config: dict[str, Any]) -> Run:
+def start_pkvjax(config: dict[str, Any], batch_invariant: bool = False) -> Run:
     import pkvjax
+    from benchmarks.experts import random_mixture
 
-    llm = pkvjax.LLM(pkvjax.CausalLM.from_config(config))
+    make: Callable[..., Any] = pkvjax.CausalLM.from_config
+    if "num_experts" in config:
+        # Its weights alone are more than the three quarters of a card that JAX takes.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        make = functools.partial(random_mixture, implementation="pallas")
+    llm = pkvjax.LLM(make(config, batch_invariant=batch_invariant))
 
     def run(job: Job) -> tuple[int, float]:
         sampling = pkvjax.Sampling(job.temperature)
@@ -106,19 +120,20 @@ def start_vllm(config: dict[str, Any]) -> Run:
     return run
 
 
-ENGINES = {"pkvjax": start_pkvjax, "vllm": start_vllm}
-# These load on first use. Where torch is installed, transformers imports it for either engine.
-_IMPORTS = {
-    "pkvjax": [("pkvjax", "LLM"), ("transformers", "LlamaConfig")],
-    "vllm": [("vllm", "LLM"), ("transformers", "LlamaConfig")],
+ENGINES = {
+    "pkvjax": start_pkvjax,
+    "invariant": functools.partial(start_pkvjax, batch_invariant=True),
+    "vllm": start_vllm,
 }
+_PACKAGES = {"pkvjax": "pkvjax", "invariant": "pkvjax", "vllm": "vllm"}
 
 
 def measure(engine: str, model: str, jobs: list[str]) -> dict[str, float]:
     """The seconds of the engine's start, and its tokens a second in each job."""
     os.environ.update(_ENVIRONMENT)
     begin = time.perf_counter()
-    for module, name in _IMPORTS[engine]:
+    # These load on first use. Where torch is installed, transformers imports it for either engine.
+    for module, name in ((_PACKAGES[engine], "LLM"), ("transformers", "LlamaConfig")):
         getattr(importlib.import_module(module), name)
     figures = {"import": time.perf_counter() - begin}
     run = ENGINES[engine](MODELS[model])
@@ -141,7 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    installed = [name for name in ENGINES if importlib.util.find_spec(name)]
+    installed = [name for name in ("pkvjax", "vllm") if importlib.util.find_spec(name)]
     parser.add_argument("--out", default="results", type=Path)
     parser.add_argument(
         "--models", nargs="+", choices=MODELS, default=list(MODELS)[:2], help="small suits a CPU"
@@ -174,8 +189,8 @@ def main() -> None:
             figures[engine] = json.loads(path.read_text())
         for name in ("import", "start", *args.jobs):
             cells = [f"{engine} {each[name]:>9,.0f}" for engine, each in figures.items()]
-            if len(figures) == 2 and name in JOBS:
-                ratios.append(figures["pkvjax"][name] / figures["vllm"][name])
+            if len(figures) > 1 and name in JOBS:
+                ratios.append(figures[args.engines[0]][name] / figures[args.engines[-1]][name])
                 cells.append(f"ratio {ratios[-1]:.2f}")
             lines.append(f"{model:<12}{name:<10}" + "   ".join(cells))
     print("Seconds to import and to start, and tokens a second:", *lines, sep="\n")

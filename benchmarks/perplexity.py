@@ -10,32 +10,29 @@ import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
 from pkvjax import CausalLM, KVCache
-from pkvjax.cache.kv_cache import with_written
 from pkvjax.hub.files import Source
 from pkvjax.hub.tokenizer import Tokenizer
-from pkvjax.pages.pool import with_data
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FP8 = jnp.float8_e4m3fn
 
 
 def run(model: CausalLM, row: np.ndarray, **options: object) -> tuple[float, KVCache]:
-    """A row's mean loss, and its cache. Calling the model would give only the last logits."""
+    """A row's mean loss, and its cache."""
     length = len(row) - 1
     cache = KVCache.create(
         model.spec, num_pages=-(-length // 16), max_seqs=1, max_seq_len=length, **options
     )
     cache, batch = cache.extend([length])
-    x = model.vocabulary.embed(row[:-1])
-    for index, (layer, rotation) in enumerate(model._layers_at(batch.positions)):
-        x, data = layer(x, rotation, cache.layers[index], batch)
-        cache = with_written(cache, index, with_data(cache.layers[index], data), batch)
-    return -float(model.vocabulary.logprobs(x, jnp.asarray(row[1:])).mean()), cache
+    h, cache = model.hidden(model.embed(row[:-1]), cache, batch)
+    logprobs = jax.nn.log_softmax(model.logits(h))
+    return -float(logprobs[np.arange(length), row[1:]].mean()), cache
 
 
 def calibrated_scales(model: CausalLM, row: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""The shapes of public models, to run with random weights, and a small one for dry runs."""
+"""The shapes of public models, to run with random weights, and small ones for dry runs."""
 
 _COMMON = {
     "num_key_value_heads": 8,
@@ -34,7 +34,22 @@ QWEN3_600M = _COMMON | {
     "tie_word_embeddings": True,
 }
 
-SMALL = LLAMA_3_8B | {
+QWEN3_30B_A3B = QWEN3_600M | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+
+_SMALL_SIZES = {
     "vocab_size": 256,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -43,3 +58,5 @@ SMALL = LLAMA_3_8B | {
     "num_key_value_heads": 2,
     "head_dim": 64,
 }
+SMALL = LLAMA_3_8B | _SMALL_SIZES
+SMALL_MIXTURE = QWEN3_30B_A3B | _SMALL_SIZES | {"num_experts": 16, "moe_intermediate_size": 64}

@@ -14,6 +14,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+_REPEATS = 16
+
 
 def seconds_per_launch(launch: Callable[[], Any], wait: Callable[[], Any], runs: int = 5) -> float:
     """The median time that one more launch adds to a queue, which leaves out dispatch latency."""
@@ -69,25 +71,36 @@ def _on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def _seconds_each(operation: Callable[[Any], Any], x: Any, calls: int = 16) -> float:
+# Without Triton's candidates to time, the matmul compiles in a moment.
+@functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_gpu_enable_triton_gemm": False}
+)
+def _repeat(operation: Callable[[Any], Any], x: Any) -> list[Any]:
+    results = [None]
+    for _ in range(_REPEATS):
+        results[-1], x = jax.lax.optimization_barrier((results[-1], x))
+        results.append(operation(x))
+    return results
+
+
+def _seconds_each(operation: Callable[[Any], Any], x: Any) -> float:
     """Times an operation in launches as long as attention's, so at the same clock and power."""
+    return seconds_per_run(lambda _: _repeat(operation, x), None) / _REPEATS
 
-    @jax.jit
-    def launch(_: Any, x: Any) -> list[Any]:
-        results = [None]
-        for _ in range(calls):
-            results[-1], x = jax.lax.optimization_barrier((results[-1], x))
-            results.append(operation(x))
-        return results
 
-    return seconds_per_run(launch, None, x) / calls
+def _read(x: jax.Array) -> jax.Array:
+    return x.sum(axis=1)
+
+
+def _multiply(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+    return pair[0] @ pair[1].T
 
 
 @functools.cache
 def memory_bandwidth() -> float:
     """Bytes a second in a large read, which is what decoding does. A copy is slower."""
     x = jax.random.normal(jax.random.key(0), (2**14 if _on_gpu() else 2**8, 2**15))
-    return x.nbytes / _seconds_each(lambda x: x.sum(axis=1), x)
+    return x.nbytes / _seconds_each(_read, x)
 
 
 @functools.cache
@@ -95,17 +108,16 @@ def matmul_rate() -> float:
     """Operations a second in a large bfloat16 product of random matrices."""
     m, k = (4096, 16384) if _on_gpu() else (128, 512)
     pair = tuple(jax.random.normal(jax.random.key(i), (m, k), jnp.bfloat16) for i in range(2))
-    return 2 * m * m * k / _seconds_each(lambda pair: pair[0] @ pair[1].T, pair)
+    return 2 * m * m * k / _seconds_each(_multiply, pair)
+
+
+def environment() -> dict[str, str]:
+    device = jax.devices()[0].device_kind
+    return {"device": device, "python": platform.python_version(), "jax": jax.__version__}
 
 
 def save(out_dir: str | Path, name: str, results: Any) -> Path:
     path = Path(out_dir) / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
-    record = {
-        "device": jax.devices()[0].device_kind,
-        "python": platform.python_version(),
-        "jax": jax.__version__,
-        "results": results,
-    }
-    path.write_text(json.dumps(record, indent=1) + "\n")
+    path.write_text(json.dumps({**environment(), "results": results}, indent=1) + "\n")
     return path
