@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_MODEL = "HuggingFaceTB/"
 # Their examples take long to compile.
-SLOW_PAGES = ("decoding", "llm", "models", "sequences", "sharding")
+SLOW_PAGES = ("decoding", "layers", "llm", "masks", "models", "sequences", "sharding", "training")
 
 
 def read(page):
