@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -46,8 +47,11 @@ def int_array(name: str, value: Any, *axes: str) -> jax.Array:
     integers never wrap: concrete ones that do not fit raise, and traced ones saturate.
     """
     array = int_array_in_place(name, value, *axes)
-    with jax.ensure_compile_time_eval(), _outside_shard_map(array):
-        return jnp.asarray(array)
+    if isinstance(array, jax.Array):
+        return array
+    # Under `set_mesh`, `jnp.asarray` would put it on the mesh, which `shard_map` cannot close over.
+    with _computed_now(array):
+        return jax.device_put(array)
 
 
 def int_array_in_place(name: str, value: Any, *axes: str) -> Any:
@@ -57,7 +61,7 @@ def int_array_in_place(name: str, value: Any, *axes: str) -> Any:
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} must hold integers, got dtype {array.dtype}. Cast it to int32.")
     _check_rank(name, array, axes)
-    with jax.ensure_compile_time_eval(), _outside_shard_map(array):
+    with _computed_now(array):
         if array.size and not np.can_cast(array.dtype, np.int32):
             array = _fit_int32(name, array)
         return array.astype(np.int32)
@@ -96,11 +100,17 @@ def check_lengths(name: str, lengths: jax.Array, fix: str = "") -> None:
         raise ValueError(f"{problem} {fix}" if fix else problem)
 
 
-def _outside_shard_map(value: Any) -> contextlib.AbstractContextManager[Any]:
-    """Lets a constant be computed now: the mesh inside `shard_map` has no devices to do it on."""
-    if is_concrete(value) and jax.sharding.get_abstract_mesh().manual_axes:
-        return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def _computed_now(value: Any) -> Iterator[None]:
+    """Keeps what is computed from `value` concrete if it is, even under `jit` or `shard_map`."""
+    with contextlib.ExitStack() as stack:
+        if is_concrete(value):
+            stack.enter_context(jax.core.eval_context())
+            # The mesh inside `shard_map` has no devices to compute on.
+            if jax.sharding.get_abstract_mesh().manual_axes:
+                no_mesh = jax.sharding.AbstractMesh((), ())
+                stack.enter_context(jax.sharding.use_abstract_mesh(no_mesh))
+        yield
 
 
 def _as_array(name: str, value: Any) -> Any:

@@ -1,7 +1,9 @@
 """The public attention call and its checks."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -93,8 +95,12 @@ def paged_attention(
 
 @per_shard(whole=[2], head_axis=1)
 def _attend(*args: Any, passes: Passes, lse: bool) -> tuple[Array, Any]:
+    attend: Callable[..., Any] = differentiable
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # Outside `jit`, shard_map refuses a custom_vjp with symbolic zeros.
+        attend = jax.jit(differentiable, static_argnums=(0, 1), inline=True)
     # Under shard_map, the gradient of an input that devices share is then summed over them.
-    return differentiable(passes, lse, *varying_alike(args))
+    return attend(passes, lse, *varying_alike(args))
 
 
 def _checked_queries(

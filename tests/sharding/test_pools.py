@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from pkvjax import KVCache, KVPages, copy_blocks, paged_attention, swap_blocks, write_kv
 from tests.cases import F32, Shape, every_option, make_case
+from tests.marks import quick_only
 from tests.sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -60,6 +61,25 @@ def test_in_a_jit_of_the_users(kind):
     case.check(*out)
     assert [heads_per_device(pool) for pool in pools] == [2, 2, 2]
     assert_same_bits(pools, moves(case.pages, new, case.batch))
+
+
+@pytest.mark.parametrize(
+    ("kind", "jit"),
+    quick_only([(EXPLICIT, True)], [(EXPLICIT, True), (EXPLICIT, False), (AUTO, False)]),
+)
+def test_a_cache_takes_lists_in_a_shard_map_of_the_users(kind, jit):
+    def local(x):
+        cache = KVCache.create(SPEC, num_pages=2, max_seqs=2, max_seq_len=8, dtype=F32)
+        cache, batch = cache.extend([2, 1])
+        return paged_attention(x, *cache.write(0, x, x, batch).view(0, batch))
+
+    x = np.random.default_rng(0).standard_normal((6, 8, 16), np.float32)
+    want = np.concatenate([local(part) for part in np.split(x, 2)])
+    mesh = cpu_mesh(kind, data=2)
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        out = (jax.jit(mapped) if jit else mapped)(put(x, mesh, "data"))
+    np.testing.assert_allclose(out, want, atol=1e-6)
 
 
 def test_eagerly_with_queries_that_are_not_sharded():
