@@ -1,5 +1,6 @@
 """The public attention call and its checks."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -95,12 +96,12 @@ def paged_attention(
 
 @per_shard(whole=[2], head_axis=1)
 def _attend(*args: Any, passes: Passes, lse: bool) -> tuple[Array, Any]:
-    attend: Callable[..., Any] = differentiable
+    attend: Callable[..., Any] = functools.partial(differentiable, passes, lse)
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Outside `jit`, shard_map refuses a custom_vjp with symbolic zeros.
-        attend = jax.jit(differentiable, static_argnums=(0, 1), inline=True)
+        attend = jax.jit(attend, inline=True)
     # Under shard_map, the gradient of an input that devices share is then summed over them.
-    return attend(passes, lse, *varying_alike(args))
+    return attend(*varying_alike(args))
 
 
 def _checked_queries(
