@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, get_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.attention.score_function import ScoreFunction
+from pallas_kernels.common.shard_map import varying_axes
 from pkvjax._checks import check_instance
 
 Tree = TypeVar("Tree")
@@ -292,9 +293,7 @@ def varying_alike(tree: Tree, *others: Any) -> Tree:
     """
     if not get_abstract_mesh().manual_axes:
         return tree
-
-    def varying(x: Any) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset[str]().union(*map(varying, jax.tree.leaves((tree, others))))
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
+    axes = varying_axes((tree, others))
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(axes - varying_axes(x)), to="varying"), tree
+    )

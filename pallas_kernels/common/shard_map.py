@@ -21,16 +21,18 @@ batching.defvectorized(_unmark)
 
 
 def unmarked(tree: Any) -> Any:
-    return jax.tree.map(lambda x: _unmark.bind(x) if _varying(x) else x, tree)
+    return jax.tree.map(lambda x: _unmark.bind(x) if varying_axes(x) else x, tree)
 
 
-def _varying(x: Any) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The mesh axes over which any array of `tree` varies."""
+    marks = (jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree))
+    return frozenset[str]().union(*marks)
 
 
 def on_own_device(launch: Callable[..., Any], *args: Any) -> Any:
     """Calls `launch` on unmarked arguments, and marks its results as any of them was."""
-    varying = frozenset[str]().union(*map(_varying, jax.tree.leaves(args)))
+    varying = varying_axes(args)
     if not varying:
         return launch(*args)
     return jax.lax.pcast(launch(*unmarked(args)), tuple(varying), to="varying")

@@ -27,7 +27,7 @@ def choose_matmul(
     """The kernel for four operands like these, or None if the matmul is better left to XLA."""
     gpu = target.current_target()
     # A model's attention warns of an unsuitable JAX, once for all the kernels.
-    if gpu is None or not gpu.has_wgmma or target.why_not_this_jax():
+    if gpu is None or target.why_not_hopper():
         return None
     (tokens, inputs), outputs = x.shape, len(matrix) // fusion.halves
     if tokens == 0 or matrix.size < _SMALLEST_MATRIX:

@@ -20,8 +20,7 @@ def choose_rope_and_write(
     batch_invariant: bool,
 ) -> Callable[..., tuple[Array, Array]] | None:
     """`kernel.run` for arrays like these, of which RoPE turns `pairs`, or None if it is for XLA."""
-    gpu = target.current_target()
-    if gpu is None or not gpu.has_wgmma or target.why_not_this_jax():
+    if target.why_not_hopper():
         return None
     head_dim = qkv.shape[3]
     if qkv.dtype != pool.dtype or qkv.dtype not in (jnp.bfloat16, jnp.float16):

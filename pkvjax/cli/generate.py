@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from pkvjax.cli.info import device_name, implementation_by_layer
+from pkvjax.cli.info import device_name
 from pkvjax.cli.output import write, write_json
 from pkvjax.cli.prompt_files import Prompt
 from pkvjax.decoding.beam import Beams, beam_search
@@ -22,6 +22,7 @@ from pkvjax.engine.loading import Loaded, load
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.requests import check_count, check_length
 from pkvjax.engine.sequence import Completion
+from pkvjax.engine.sizing import implementation_by_layer
 
 # On a CPU, this many prompt tokens pass through the decode step sooner than prefill compiles.
 _SHORT_PROMPT = 128
@@ -45,7 +46,7 @@ def generate(args: Namespace) -> None:
         stats = _sample(args, loaded, prompts, sampling)
     else:
         stats = _search(args, loaded, prompts)
-    choices = implementation_by_layer(model.spec, model.dtype, args.page_size)
+    choices = implementation_by_layer(model.spec, model.dtype, model.dtype, args.page_size)
     implementation = " and ".join(sorted({name for name, _ in choices}))
     print(
         f"{device_name()}, {implementation} attention, {model.dtype}: "

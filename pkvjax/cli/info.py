@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from pkvjax.attention.dispatch import default_implementation
 from pkvjax.cache.capacity import format_bytes
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.spec import CacheSpec, LayerSpec
 from pkvjax.cli.output import write, write_json
+from pkvjax.engine.sizing import implementation_by_layer
 from pkvjax.hub.config import read_config
 from pkvjax.hub.pretrained import Pretrained
 from pkvjax.models.loading import read_pretrained
@@ -25,7 +24,7 @@ def info(args: Namespace) -> None:
     spec = CacheSpec.from_config(config)
     saved = config.get("dtype", "torch_dtype") or "float32"
     dtype = jax.numpy.dtype(args.dtype or default_dtype(saved))
-    choices = implementation_by_layer(spec, dtype, args.page_size)
+    choices = implementation_by_layer(spec, dtype, dtype, args.page_size)
     implementations, reasons = zip(*choices, strict=True)
     try:
         read_pretrained(source, None)
@@ -90,22 +89,6 @@ def _head_dim(layer: LayerSpec) -> str:
     return (
         f"{layer.head_dim} (latent {layer.latent_dim} + rope {layer.head_dim - layer.latent_dim})"
     )
-
-
-def implementation_by_layer(
-    spec: CacheSpec, dtype: np.dtype, page_size: int
-) -> list[tuple[str, str]]:
-    """What will run each layer's attention, and why."""
-    return [
-        default_implementation(
-            q_dtype=dtype,
-            pool_dtype=dtype,
-            head_dim=layer.head_dim,
-            page_size=page_size,
-            latent_dim=layer.latent_dim,
-        )
-        for layer in spec.layers
-    ]
 
 
 def device_name() -> str:

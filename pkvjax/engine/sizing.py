@@ -13,6 +13,7 @@ from pkvjax.cache import capacity
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.sizes import TableSizes
+from pkvjax.cache.spec import CacheSpec
 from pkvjax.decoding.model import CacheNeeds
 from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.core import Engine
@@ -55,16 +56,7 @@ def make_engine(
         free_windows = is_ours and any(w and w < max_seq_len for w in needs.spec.windows)
     layout = Layout.of(needs.spec, free_windows=free_windows)
     token_bytes = capacity.token_bytes(layout, cache_dtype, mesh)
-    implementations = {
-        default_implementation(
-            q_dtype=needs.dtype,
-            pool_dtype=cache_dtype,
-            head_dim=x.head_dim,
-            page_size=page_size,
-            latent_dim=x.latent_dim,
-        )[0]
-        for x in set(layout.layers)
-    }
+    choices = implementation_by_layer(needs.spec, needs.dtype, cache_dtype, page_size)
     router = model._architecture.router if isinstance(model, CausalLM) else None
     stacks = [shard for shard in shards if router and shard.ndim == 3]  # of experts' matrices
     cost = Cost.estimate(
@@ -76,7 +68,7 @@ def make_engine(
         expert_weights=sum(stack.size for stack in stacks),
         chosen=router.top_k / router.num_experts if router else 1.0,
         token_bytes=sum(token_bytes),
-        has_kernels=implementations == {"pallas"},
+        has_kernels=all(name == "pallas" for name, _ in choices),
     )
 
     # Our models make logits for each row. Another might make them for each token.
@@ -132,6 +124,22 @@ def make_engine(
     weights.unload()
     scheduler = functools.partial(Scheduler, sizes, buckets, cost, prefix_caching=prefix_caching)
     return Engine(weights, runner, scheduler)
+
+
+def implementation_by_layer(
+    spec: CacheSpec, q_dtype: DTypeLike, pool_dtype: DTypeLike, page_size: int
+) -> list[tuple[str, str]]:
+    """What will run each layer's attention, and why."""
+    return [
+        default_implementation(
+            q_dtype=q_dtype,
+            pool_dtype=pool_dtype,
+            head_dim=layer.head_dim,
+            page_size=page_size,
+            latent_dim=layer.latent_dim,
+        )
+        for layer in spec.layers
+    ]
 
 
 def _divided(

@@ -23,8 +23,8 @@ from pkvjax.hub.files import Location
 from pkvjax.hub.pretrained import Pretrained
 from pkvjax.models import adapters, invariance, saving, scoring, skeleton
 from pkvjax.models.architecture import Architecture, Implementation
-from pkvjax.models.decoder import Hidden
 from pkvjax.models.families import read_architecture
+from pkvjax.models.layers import Hidden
 from pkvjax.models.loading import load_weights, read_pretrained
 from pkvjax.models.trunk import Hook, run_layers
 from pkvjax.models.vocabulary import check_ids

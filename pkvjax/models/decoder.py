@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from pallas_kernels.attention.score_function import ScoreFunction
 from pkvjax._sharding import Split, num_shards
@@ -20,14 +20,12 @@ from pkvjax.models.experts import make_mlp
 from pkvjax.models.invariance import elementwise
 from pkvjax.models.latent_attention import LatentAttention
 from pkvjax.models.layer_inputs import InputGate, LayerInput
-from pkvjax.models.layers import RMSNorm, is_linear, parameter, project, weight_specs
+from pkvjax.models.layers import Hidden, RMSNorm, is_linear, parameter, project, weight_specs
 from pkvjax.models.packing import Forks, PoolData
 from pkvjax.models.rope import Rotation
 from pkvjax.models.weights import Weight
 from pkvjax.pages.batch import Batch
 from pkvjax.pages.pool import Pool, with_data
-
-Hidden = Float[Array, "tokens hidden"]
 
 
 class DecoderLayer(nnx.Module):

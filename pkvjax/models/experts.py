@@ -9,12 +9,10 @@ from jaxtyping import Array, Float
 
 from pkvjax._sharding import varying_alike
 from pkvjax.models.architecture import ACTIVATIONS, ClampedGate, MixtureSettings, MLPSettings
-from pkvjax.models.layers import Divided, GatedMLP, RMSNorm, parameter, take_rows
+from pkvjax.models.layers import Divided, GatedMLP, Hidden, RMSNorm, parameter, take_rows
 from pkvjax.models.permutation import arrange
 from pkvjax.models.router import Choice, Router
 from pkvjax.models.weights import Stack, Weight
-
-Hidden = Float[Array, "tokens hidden"]
 
 
 class ExpertLinear(Divided):

@@ -25,6 +25,8 @@ from pkvjax.models.matmul import (
 )
 from pkvjax.models.weights import Weight
 
+Hidden = Float[Array, "tokens hidden"]
+
 
 def parameter(weight: Weight) -> nnx.Param:
     """A parameter that holds the description of its array, for now."""

@@ -11,8 +11,9 @@ from jaxtyping import Array, Int
 from pkvjax.attention.options import ScoreFn, traced_score_fn
 from pkvjax.cache.kv_cache import KVCache, with_written
 from pkvjax.cache.pools import empty_pool
-from pkvjax.models.decoder import DecoderLayer, Hidden
+from pkvjax.models.decoder import DecoderLayer
 from pkvjax.models.layer_loop import scanned, unrolled
+from pkvjax.models.layers import Hidden
 from pkvjax.models.packing import PAGE_SIZE, Scratch
 from pkvjax.models.rope import Rope
 from pkvjax.pages.batch import Batch
