@@ -37,9 +37,9 @@ def one_layer(config: dict[str, Any], **options: Any) -> CausalLM:
     return random_mixture(config | {"num_hidden_layers": 1}, **options)
 
 
-def speed(config: dict[str, Any], tokens: int, implementation: str) -> dict[str, float]:
+def speed(config: dict[str, Any], tokens: int) -> dict[str, float]:
     """Microseconds. The limit reads the chosen experts once, or multiplies at the card's rate."""
-    layer = one_layer(config, dtype=jnp.bfloat16, implementation=implementation).layers[0]
+    layer = one_layer(config, dtype=jnp.bfloat16).layers[0]
     x = jax.random.normal(jax.random.key(0), (tokens, config["hidden_size"]), jnp.bfloat16)
 
     def mix(x: jax.Array, layer: Any) -> jax.Array:
@@ -115,8 +115,8 @@ def main() -> None:
         layers = balance(config, *((2, 16) if args.small else (4, 1024)))
         rows = ((f"layer {index}", figures) for index, figures in enumerate(layers))
     else:
-        counts, implementation = ((4,), "xla") if args.small else ((1, 16, 256, 16384), "pallas")
-        rows = ((f"{n} tokens (us)", speed(config, n, implementation)) for n in counts)
+        counts = (4,) if args.small else (1, 16, 256, 16384)
+        rows = ((f"{n} tokens (us)", speed(config, n)) for n in counts)
     results = {}
     for name, figures in rows:
         results[name] = figures

@@ -85,7 +85,7 @@ def start_pkvjax(config: dict[str, Any], batch_invariant: bool = False) -> Run:
     if "num_experts" in config:
         # Its weights alone are more than the three quarters of a card that JAX takes.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
-        make = functools.partial(random_mixture, implementation="pallas")
+        make = random_mixture
     llm = pkvjax.LLM(make(config, batch_invariant=batch_invariant))
 
     def run(job: Job) -> tuple[int, float]:

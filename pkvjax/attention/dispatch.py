@@ -26,7 +26,7 @@ def default_implementation(
     if not _has_gpu():
         device = jax.default_backend().upper()
         return "xla", f"the kernels need an NVIDIA GPU, and JAX runs on the {device}"
-    reason = _why_unsupported(q_dtype, pool_dtype, head_dim, page_size, latent_dim, None)
+    reason = _why_unsupported(q_dtype, pool_dtype, head_dim, page_size, latent_dim)
     if reason is not None:
         return "xla", reason
     return "pallas", "the kernels support this GPU, dtype, head_dim and page size"
@@ -46,7 +46,7 @@ def choose_passes(
     if implementation == "xla" or (implementation is None and is_for_xla):
         return XLA
 
-    reason = why_not_kernels(implementation, q, pages, score_fn)
+    reason = why_not_kernels(q, pages, score_fn)
     if implementation == "pallas":
         if reason is not None:
             raise ValueError(
@@ -60,11 +60,9 @@ def choose_passes(
     return KERNELS_IF_ON_GPU if isinstance(pages.data, jax.core.Tracer) else KERNELS
 
 
-def why_not_kernels(
-    implementation: str | None, q: Array, pages: Pool, score_fn: ScoreFunction | None
-) -> str | None:
+def why_not_kernels(q: Array, pages: Pool, score_fn: ScoreFunction | None) -> str | None:
     sizes = pages.head_dim, pages.page_size, pages._latent_dim
-    reason = _why_unsupported(q.dtype, pages.dtype, *sizes, implementation)
+    reason = _why_unsupported(q.dtype, pages.dtype, *sizes)
     if reason is None and score_fn is not None:
         reason = pallas_kernels.why_not_in_kernels(score_fn)
     if isinstance(pages.data, jax.core.Tracer) and len(axes := open_axes(pages, q)) > 1:
@@ -95,18 +93,11 @@ def _why_unsupported(
     head_dim: int,
     page_size: int,
     latent_dim: int | None,
-    implementation: str | None,
 ) -> str | None:
-    reason = pallas_kernels.why_unsupported(
+    return pallas_kernels.why_unsupported(
         q_dtype=jnp.dtype(q_dtype),
         pool_dtype=jnp.dtype(pool_dtype),
         head_dim=head_dim,
         page_size=page_size,
         latent_dim=latent_dim,
     )
-    if reason is None and implementation is None and pallas_kernels.is_wide(head_dim, latent_dim):
-        return (
-            "the kernel for a LatentPages or a head_dim above 256 has not been tested on a GPU, "
-            "so it runs only with implementation='pallas'"
-        )
-    return reason

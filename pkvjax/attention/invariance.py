@@ -47,4 +47,4 @@ def check_call(
         refuse("the batch is a tree, whose keys do not lie where they would in each path alone")
     if options.score_fn is not None:
         refuse("there is a score_fn, which the compiler may round differently from tile to tile")
-    refuse(why_not_kernels("pallas", q, pages, None))
+    refuse(why_not_kernels(q, pages, None))

@@ -113,8 +113,6 @@ class Reader:
     ) -> MixtureSettings:
         """Experts that are like `mlp`, but have the width in the field `width`."""
         fields: Any = vars(mlp) | {"width": self.config.integer(width)} | differences
-        # The experts' kernels have not yet run on a GPU, so they must be asked for.
-        fields["use_kernels"] = self.implementation == "pallas"
         return MixtureSettings(router=router, **fields)
 
     def decoder(

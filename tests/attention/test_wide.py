@@ -1,21 +1,17 @@
 """The Hopper kernel for latent pools and for heads wider than 256, against the oracle."""
 
-import functools
-import warnings
 
 import jax
 import pytest
 
-from pkvjax import Batch, LatentPages, paged_attention
-from pkvjax.attention import dispatch, passes
+from pkvjax import Batch
 from tests.attention.test_bad_traced_values import BIG
 from tests.attention.test_gradients import check_gradients, paged_gradients
 from tests.attention.test_latent import masked
 from tests.attention.test_masks import with_ranges, with_tree
 from tests.attention.test_score_fn import logarithmic
 from tests.attention.test_shared_prefixes import random_sharing
-from tests.cases import BF16, FP16, LatentCase, Shape, every_option, make_case, random_case
-from tests.kernels.backends import H100, needs_kernels, pretend
+from tests.cases import FP16, LatentCase, Shape, every_option, make_case, random_case
 from tests.marks import quick_only
 
 HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
@@ -98,20 +94,3 @@ def test_bad_traced_values_harm_no_other_row(attend):
 
     result = traced(case.q, case.pages, tables, kv_lens, q_lens)
     case.check(*result, tokens=case.tokens_of(0, 2))
-
-
-@needs_kernels
-def test_the_default_is_xla_with_one_warning(monkeypatch):
-    monkeypatch.setattr(dispatch, "_has_gpu", lambda: True)
-    passes.warn_of_xla.cache_clear()
-    q = jax.ShapeDtypeStruct((1, 16, 576), BF16)
-    pages = LatentPages(jax.ShapeDtypeStruct((4, 64, 576), BF16), latent_dim=512)
-    with pretend(H100), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            attend = functools.partial(paged_attention, **SCALE)
-            jax.eval_shape(attend, q, pages, Batch.create([[0]], [9]))
-        sizes = {"q_dtype": BF16, "pool_dtype": BF16, "head_dim": 512, "page_size": 16}
-        assert dispatch.default_implementation(**sizes)[0] == "xla"
-    passes.warn_of_xla.cache_clear()
-    assert ["only with implementation='pallas'" in str(x.message) for x in caught] == [True]

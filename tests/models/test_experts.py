@@ -197,17 +197,17 @@ def test_bfloat16_decodes_through_the_kernels(family, rows):
 @needs_kernels
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_the_kernels_lower_on_a_mesh_and_only_when_asked_for():
+def test_the_kernels_lower_on_a_mesh():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model")
-    config = config_of("qwen3-moe") | {"moe_intermediate_size": 128, "num_hidden_layers": 1}
 
-    def counts(implementation):
-        model = CausalLM.from_config(config, dtype=BF16, mesh=mesh, implementation=implementation)
+    def counts(width):
+        config = config_of("qwen3-moe") | {"moe_intermediate_size": width, "num_hidden_layers": 1}
+        model = CausalLM.from_config(config, dtype=BF16, mesh=mesh)
 
         def loss(model):
             return model.score([[1, 2, 3]], [3]).sum()
 
         return np.array([kernels_in(loss, model), kernels_in(jax.grad(loss), model)])
 
-    # A gradient runs both matmuls twice, and two more for each.
-    assert (counts("pallas") - counts(None)).tolist() == [2, 8]
+    # The narrow experts are left to XLA. A gradient runs both matmuls twice, and two more for each.
+    assert (counts(128) - counts(32)).tolist() == [2, 8]
