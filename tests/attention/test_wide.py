@@ -1,6 +1,5 @@
 """The Hopper kernel for latent pools and for heads wider than 256, against the oracle."""
 
-
 import jax
 import pytest
 
