@@ -66,13 +66,11 @@ def _bounded_mappings():
 @pytest.fixture(scope="session")
 def smollm2():
     """The local folder of SmolLM2-135M-Instruct, downloaded if need be."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
+    from pkvjax.hub.files import Source
 
-    files = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
     try:
-        return snapshot_download(SMOLLM2, allow_patterns=files, ignore_patterns=["*/*"])
-    except LocalEntryNotFoundError as error:
+        return str(Source(SMOLLM2).weights())
+    except ConnectionError as error:
         if os.environ.get("CI", "").lower() == "true":
             raise
         pytest.skip(f"{SMOLLM2} is not cached and the hub cannot be reached: {error}")
