@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from pkvjax._checks import int_array_in_place, is_concrete
 from pkvjax._sharding import Split, per_shard
+from pkvjax.pages.narrow import exact_view, scatter_widens, store_blocks
 from pkvjax.pages.pool import Pool, unscaled, with_data
 
 Pools = TypeVar("Pools")
@@ -81,21 +82,12 @@ def take_pages(data: Array, ids: Int[Array, " pairs"]) -> Array:
 
 def put_pages(data: Array, ids: Int[Array, " pairs"], pages: Array) -> Array:
     """Stores `pages` at `ids`, skipping ids outside the pool."""
+    if scatter_widens(data):
+        return store_blocks(data, [ids, *[jnp.zeros_like(ids)] * (data.ndim - 1)], pages[:, None])
     # Unless XLA is told that the ids are distinct, it stores every element with an atomic. The
     # padding is made distinct too, to keep that promise.
     ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
-    slots = exact_view(data).at[ids]
-    stored = slots.set(
-        exact_view(pages), mode="drop", unique_indices=True, wrap_negative_indices=False
-    )
-    return stored.view(data.dtype)
-
-
-def exact_view(data: Array) -> Array:
-    """`data` in a dtype whose bits survive being moved."""
-    # Before JAX 0.11.2 the CPU moves bfloat16 by way of float32, which changes the bits of a NaN.
-    widens = jax.__version_info__ < (0, 11, 2) and jax.default_backend() == "cpu"
-    return data.view(jnp.uint16) if widens and data.dtype == jnp.bfloat16 else data
+    return data.at[ids].set(pages, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
 def _is_pool(node: Any) -> bool:

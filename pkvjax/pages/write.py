@@ -10,10 +10,8 @@ from jaxtyping import Array, Float, Int
 from pkvjax._checks import int_array, is_concrete
 from pkvjax._sharding import Split, per_shard, varying_alike
 from pkvjax.pages.batch import Batch, check_pages_exist, locate_tokens
-from pkvjax.pages.pool import FP8, AnyPool, Pool, check_pool, with_data
-
-# For these dtypes XLA's CPU back end converts the whole pool, scatters, and converts it back.
-_WIDENED_BY_CPU_SCATTER = (FP8,) if jax.__version_info__ >= (0, 11, 2) else (FP8, jnp.bfloat16)
+from pkvjax.pages.narrow import scatter_widens, store_blocks
+from pkvjax.pages.pool import AnyPool, Pool, check_pool, with_data
 
 
 def write_kv(
@@ -66,9 +64,8 @@ def _checked_slots(where: Any, pages: Pool) -> Int[Array, " tokens"]:
 def _write(pages: Pool, k: Array, v: Array, where: Batch | Array) -> Array:
     page, offset = destinations(where, pages.page_size)
     new = pages._pack(k, v)
-    widens = jax.default_backend() == "cpu" and pages.dtype in _WIDENED_BY_CPU_SCATTER
     operands = varying_alike((pages.data, page, offset, new))
-    return (_store_bits if widens else _scatter)(*operands)
+    return (_store_bits if scatter_widens(pages.data) else _scatter)(*operands)
 
 
 def _scatter(data: Array, page: Array, offset: Array, new: Array) -> Array:
@@ -91,22 +88,10 @@ def _scatter(data: Array, page: Array, offset: Array, new: Array) -> Array:
 
 @jax.custom_jvp
 def _store_bits(data: Array, page: Array, offset: Array, new: Array) -> Array:
-    """Does what `_scatter` does a token at a time, on integers so that nothing is widened."""
-    bitcast = jax.lax.bitcast_convert_type
-    integer = jnp.dtype(f"uint{8 * data.dtype.itemsize}")
-    in_pool = (page >= 0) & (page < len(data))
-    (tokens,) = jnp.nonzero(in_pool, size=len(page))
-
-    def store(i: Array, data: Array) -> Array:
-        token, zero = tokens[i], jnp.int32(0)
-        bits = jax.lax.dynamic_update_slice(
-            bitcast(data, integer),
-            bitcast(new[token], integer)[None, ..., None, :],
-            (page[token], *[zero] * (data.ndim - 3), offset[token], zero),
-        )
-        return bitcast(bits, data.dtype)
-
-    return jax.lax.fori_loop(0, in_pool.sum(), store, data)
+    """Does what `_scatter` does, a token at a time, so that nothing is widened."""
+    zero = jnp.zeros_like(page)
+    starts = [page, *[zero] * (data.ndim - 3), offset, zero]
+    return store_blocks(data, starts, new[:, None, ..., None, :])
 
 
 @_store_bits.defjvp

@@ -146,7 +146,7 @@ def test_vmap_does_not_donate_a_pinned_target():
     assert np.array(stacked).tobytes() == bits(target).tobytes()
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_copies_and_swaps_need_no_temporary_the_size_of_a_pool(dtype):
     def both(target, source, src, dst):
         return swap_blocks(source, copy_blocks(target, src, dst), src, dst)
