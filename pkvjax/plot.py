@@ -125,7 +125,7 @@ def _draw_cells(ax: Axes, ids: Int[np.ndarray, "lines columns"], states: np.ndar
     if columns <= _MAX_COLUMNS and lines <= _MAX_ROWS:
         ax.hlines(np.arange(lines + 1) - 0.5, -0.5, columns - 0.5, "white", linewidth=1.5)
         ax.vlines(np.arange(columns + 1) - 0.5, -0.5, lines - 0.5, "white", linewidth=1.5)
-        for line, column in np.argwhere(ids != _NOTHING):
+        for line, column in np.argwhere(ids != _NOTHING).tolist():
             ax.text(column, line, str(ids[line, column]), ha="center", va="center", fontsize=7)
 
 
