@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 _REPEATS = 16
+_ENOUGH_SECONDS = 5  # of timing, after which further runs would add nothing
 
 
 def seconds_per_launch(launch: Callable[[], Any], wait: Callable[[], Any], runs: int = 5) -> float:
@@ -28,7 +29,10 @@ def seconds_per_launch(launch: Callable[[], Any], wait: Callable[[], Any], runs:
         return time.perf_counter() - start
 
     queue(2)
-    short, long = zip(*((queue(1), queue(4)) for _ in range(runs)), strict=True)
+    short, long = [queue(1)], [queue(4)]
+    while len(long) < runs and sum(long) < _ENOUGH_SECONDS:
+        short.append(queue(1))
+        long.append(queue(4))
     return (statistics.median(long) - statistics.median(short)) / 3
 
 
