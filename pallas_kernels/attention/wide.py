@@ -49,7 +49,7 @@ _Result = tuple[SoftmaxState, Weighted]
 
 
 class _Shared(NamedTuple):
-    q: Ref  # the queries, and at the end of an item the output
+    q: Ref  # [1, queries, head_dim]: the queries, and at the end of an item the output
     ring: Ring
     weights: Ref  # of one KV tile
     state: Ref  # [2, queries]: the leader's reference and total after that tile
@@ -89,13 +89,13 @@ class _Consumer:
         columns = pl.ds(first, self.problem.head_dim - first) if self.me else self.columns
         queries = tiles.load_queries(self.problem, self.inputs.q.at[:, columns], item, 0, MMA_ROWS)
         ptx.sync()  # every warp has read that output
-        self.shared.q[:, columns] = queries
+        self.shared.q[0, :, columns] = queries
         plgpu.commit_smem()
 
     def store(self, item: Item, state: SoftmaxState, weighted: Weighted) -> None:
         out, partial_out, staging = (
             ref.at[:, self.columns]
-            for ref in (self.outputs.out, self.outputs.partial_out, self.shared.q)
+            for ref in (self.outputs.out, self.outputs.partial_out, self.shared.q.at[0])
         )
         outputs = self.outputs._replace(out=out, partial_out=partial_out)
         if self.me == _FOLLOWER:
@@ -137,7 +137,9 @@ class _Consumer:
             (state, weighted), n = carry, cursor.steps_done + step
 
             def multiply(scores: Ref) -> Array:
-                plgpu.wgmma(scores, shared.q, shared.ring.wait(K, n).T)
+                # The index is 0, which ptxas cannot see. It would otherwise work out the address of
+                # every part of the queries before the loop, and spill registers to hold them.
+                plgpu.wgmma(scores, shared.q.at[jnp.minimum(n, 0)], shared.ring.wait(K, n).T)
                 return scores[...]
 
             qk = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, tiling.keys), jnp.float32))
@@ -198,7 +200,7 @@ def run(problem: Problem, tiling: Tiling, inputs: Inputs, out_types: Outputs) ->
     dim, dtype = problem.head_dim, problem.dtype
     copies = pipeline.copies_per_tile(problem, tiling)
     scratch = _Shared(
-        plgpu.SMEM((MMA_ROWS, dim), dtype, transforms=swizzled(dim)),
+        plgpu.SMEM((1, MMA_ROWS, dim), dtype, transforms=swizzled(dim)),
         Ring.scratch(
             tiling.stages, (tiling.keys, dim), dtype, copies, 2, swizzled(dim), problem.halves
         ),
