@@ -133,8 +133,8 @@ def launch(
 
     def kernel(inputs: Any, *rest: Any) -> None:
         *outputs, scratch, mailbox = rest
-        # Programmatic dependent launch: this kernel may have started before the previous one
-        # ended, so it waits for that one's results. It then lets the next one start early.
+        # Unlike `ptx.await_previous_kernel`, this waits first: the combine kernel reads the
+        # schedule as soon as it starts.
         plgpu.griddepcontrol_wait()
         plgpu.griddepcontrol_launch_dependents()
         worker = Worker(tiling, inputs[0].schedule.items, counter, *mailbox)

@@ -276,6 +276,16 @@ def any_in_warp(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
     return vote(flags)
 
 
+def await_previous_kernel() -> None:
+    """Lets the next kernel start, and waits for the results of the previous one.
+
+    A kernel that calls this gets programmatic dependent launch, and may start while several earlier
+    ones still run. So every thread must call it, before it touches what those may write or read.
+    """
+    plgpu.griddepcontrol_launch_dependents()
+    plgpu.griddepcontrol_wait()
+
+
 def sync() -> None:
     """Waits for the warpgroup's four warps: `commit_smem` without its costly fence."""
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()

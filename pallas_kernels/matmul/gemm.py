@@ -193,6 +193,7 @@ def run(
     )
 
     def gemm(operands: _Operands, out: Ref, shared: _Shared) -> None:
+        ptx.await_previous_kernel()
         tile, split = lax.axis_index("tile"), lax.axis_index("split")
         _Kernel(tiling, tokens, inputs, fusion, operands, out, shared, tile, split).run()
 

@@ -50,6 +50,7 @@ def run(
     def gemv(
         x: Ref, matrix: Ref, gain: Ref | None, residual: Ref | None, choices: Ref | None, out: Ref
     ) -> None:
+        ptx.await_previous_kernel()
         warp = row_numbers(_WARPS, layout)
         firsts = [(lax.axis_index("thread_block") * outputs + i) * _WARPS for i in range(outputs)]
         own = [(warp + first) * halves + half for first in firsts for half in range(halves)]

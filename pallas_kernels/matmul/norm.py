@@ -31,6 +31,7 @@ def run(
     layout = contiguous(_LOAD)
 
     def rms_norm(x: Ref, gain: Ref, out: Ref) -> None:
+        ptx.await_previous_kernel()
         token = row_numbers(_WARPS, layout) + lax.axis_index("thread_block") * _WARPS
         width = x.shape[1]
         pieces = [slice(start, min(start + _PIECE, width)) for start in range(0, width, _PIECE)]

@@ -76,6 +76,7 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         *arrays, stages = refs
+        ptx.await_previous_kernel()
         product, me = make_product(*arrays), lax.axis_index("warpgroup")
         turns = cdiv(product.num_tiles() - lax.axis_index("cluster"), tiling.clusters)
         pipeline = _Pipeline(tiling, product, stages, turns)

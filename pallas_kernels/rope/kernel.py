@@ -76,6 +76,7 @@ def run(
         ]
 
     def kernel(pool_ref: Ref, qkv_ref: Ref, gains: Any, rotation: Any, slots: Ref, q: Ref) -> None:
+        ptx.await_previous_kernel()
         row = row_numbers(at_once, layout) + lax.axis_index("thread_block") * at_once
         head, token_and_kv_head = rem(row, heads), div(row, heads)
         token, kv_head = div(token_and_kv_head, kv_heads), rem(token_and_kv_head, kv_heads)
