@@ -19,6 +19,7 @@ from pallas_kernels.common.types import Ref
 
 _QUERIES = 4  # at a time: one for each warp
 _MAX_THREAD_BLOCKS = 8  # thread blocks that share a tile
+_MANY_SPLITS = 8  # of a tile
 
 
 def run(
@@ -27,8 +28,10 @@ def run(
     size = slot_size(problem, tiling)
     # This kernel is bound by latency, so it reads many splits at once. Where there are more tiles
     # than workers, a tile seldom has many.
-    has_few_tiles = min(problem.rows, problem.tokens) * problem.kv_heads < tiling.workers
     # Registers hold few splits of a wide result, so thread blocks then divide its columns too.
+    # That takes several waves of them, and pays only for many splits.
+    tiles = min(problem.rows, problem.tokens) * problem.kv_heads
+    has_few_tiles = tiles * (_MANY_SPLITS if problem.is_wide else 1) < tiling.workers
     parts = problem.value_dim // 128 if has_few_tiles and problem.is_wide else 1
     width = problem.value_dim // parts
     columns = pl.cdiv(width, 128) * 128
@@ -38,7 +41,8 @@ def run(
     most_queries = min(size, problem.max_queries)
     per_line = min(pl.cdiv(most_queries, _QUERIES), _MAX_THREAD_BLOCKS)
     # There may be thousands of lines, but seldom are, and idle thread blocks take time too.
-    grid = (min(len(schedule.combines), max(4 // per_line, 2) * tiling.workers), per_line * parts)
+    most_lines = pl.cdiv(max(4 // per_line, 2) * tiling.workers, parts)
+    grid = (min(len(schedule.combines), most_lines), per_line * parts)
     out_ref = jax.new_ref(outputs.out)
     lse_ref = None if outputs.lse is None else jax.new_ref(outputs.lse)
 
@@ -93,8 +97,7 @@ def run(
         offset, part = div(share, parts), rem(share, parts)
         line, num_lines = Combine.read(combines, combine), counts[0]
         if tiling.dependent_launch:
-            plgpu.griddepcontrol_launch_dependents()
-            plgpu.griddepcontrol_wait()
+            ptx.await_previous_kernel()
 
         def take_line(count: Ints, line: Combine) -> Combine:
             # The next line is read first, so that its latency is hidden.
