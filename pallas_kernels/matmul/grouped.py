@@ -34,7 +34,7 @@ class _Grouped(Matmul):
     tiles: Tiles
 
     def num_tiles(self) -> Ints:
-        return self.tiles.used[0] * self.tiles_across
+        return self.tiles.used * self.tiles_across
 
     def locate(self, tile: Ints) -> Place:
         down, across, tiles = div(tile, self.tiles_across), rem(tile, self.tiles_across), self.tiles

@@ -113,7 +113,9 @@ def choose_grouped(
     consumers = 2 if rows > groups * MMA_ROWS else 1
     tiles_down = max(rows // (consumers * MMA_ROWS), min(groups, rows // SHALLOWEST_STEP))
     depth = math.gcd(inputs, outputs, PERSISTENT_DEPTH)
-    widths = [n for n in range(depth, _WIDEST_MMA // halves + 1, depth) if outputs % n == 0]
+    # Small groups are bound by memory, and with narrower tiles the last wave is shorter.
+    widest = _WIDEST_MMA * consumers // 2
+    widths = [n for n in range(depth, widest // halves + 1, depth) if outputs % n == 0]
     tiling = _soonest(consumers, 1, depth, tiles_down, outputs, widths, halves, target)
     # Uneven groups make more tiles.
     return dataclasses.replace(tiling, clusters=target.multiprocessors)

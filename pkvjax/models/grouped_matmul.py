@@ -119,10 +119,10 @@ def _tile_height(x: Rows, groups: Groups) -> int:
 
 
 def _over_tiles(step: Callable[..., Array], carry: Array, x: Rows, groups: Groups) -> Array:
-    used, *tiles = groups.tiles(_tile_height(x, groups), len(x))
+    tiles = groups.tiles(_tile_height(x, groups), len(x))
     return jax.lax.fori_loop(
         jnp.int32(0),
-        used[0],
-        lambda i, carry: step(carry, *(column[i] for column in tiles)),
+        tiles.used,
+        lambda i, carry: step(carry, tiles.group[i], tiles.start[i], tiles.group_end[i]),
         varying_alike(carry, x),
     )

@@ -74,7 +74,8 @@ class ByExpert(NamedTuple):
         sizes = cdiv(so_far[-1], alignment) * alignment
         groups = Groups(short_cumsum(sizes), alignment)
         rows = jnp.take_along_axis(groups.starts[None] + so_far - 1, experts, 1, mode="clip")
-        count = experts.size
+        # XLA would otherwise work out a choice's row again for each element that it gathers.
+        rows, count = jax.lax.optimization_barrier(rows), experts.size
         room = (count + min(num_experts, count) * (alignment - 1)) // alignment * alignment
         choices = jnp.full(room, count, jnp.int32).at[rows.ravel()]
         return cls(

@@ -155,7 +155,7 @@ def test_every_choice_has_a_row_and_every_row_one_tile(case, alignment):
     owners = np.searchsorted(groups.ends, np.arange(groups.ends[-1]), side="right")
     np.testing.assert_array_equal(owners[rows], experts)
     tiles = jax.jit(lambda groups: groups.tiles(64, len(choices)))(groups)
-    [used], *columns = jax.device_get(tiles)
+    used, columns = int(tiles.used), jax.device_get(tiles[1:])
     covered = [
         (row, group)
         for group, start, end in list(zip(*columns, strict=True))[:used]
