@@ -18,6 +18,9 @@ from pkvjax.models.invariance import reproducible
 
 Activation = Callable[[Array], Array]
 
+# Up to this many, a CPU is faster with the matrix on the left, and for a few up to twice as fast.
+_FEW_TOKENS = 64
+
 
 class Operands(NamedTuple):
     x: Float[Array, "*tokens inputs"]
@@ -88,14 +91,16 @@ def matmul(
         # For one token XLA's reduction reads the matrix faster than its GEMM does.
         terms = matrix.astype(jnp.float32) * x.astype(jnp.float32)
         return epilogue(terms.sum(axis=1).astype(dtype or x.dtype)[None], activation, residual)
-    y = jax.lax.dot_general(
-        x,
-        matrix,
-        (((x.ndim - 1,), (1,)), ((), ())),
+    dot = functools.partial(
+        jax.lax.dot_general,
+        dimension_numbers=(((x.ndim - 1,), (1,)), ((), ())),
         precision=precision_for(matrix.dtype),
         preferred_element_type=dtype,
     )
-    return epilogue(y, activation, residual)
+    if x.ndim == 2 and len(x) <= _FEW_TOKENS and jax.default_backend() == "cpu":
+        # Without the barrier XLA would swap the operands back.
+        return epilogue(jax.lax.optimization_barrier(dot(matrix, x)).T, activation, residual)
+    return epilogue(dot(x, matrix), activation, residual)
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
