@@ -192,7 +192,7 @@ def main() -> None:
             if len(figures) > 1 and name in JOBS:
                 ratios.append(figures[args.engines[0]][name] / figures[args.engines[-1]][name])
                 cells.append(f"ratio {ratios[-1]:.2f}")
-            lines.append(f"{model:<12}{name:<10}" + "   ".join(cells))
+            lines.append(f"{model:<15}{name:<10}" + "   ".join(cells))
     print("Seconds to import and to start, and tokens a second:", *lines, sep="\n")
     if ratios:
         print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
