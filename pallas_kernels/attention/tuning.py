@@ -11,6 +11,7 @@ _BYTES_IN_FLIGHT = 128 << 10
 PREFIX_LEVELS = 2
 # A row with more queries for a KV head fills most of a tile by itself, so it joins no bundle.
 MAX_BUNDLED_QUERIES = MMA_ROWS // 2
+_FEW_ROWS = 16  # a prompt often has this many samples, and is read once for each bundle of them
 _SPARE_WORKERS = 1 / 32  # the share of them that stream-K may leave idle to have more lanes
 _STATE_BYTES = 1024  # for the softmax's state in the wide kernel; buffers are aligned to this
 _MAX_WAVES = 32  # of thread blocks; a queue may have far more lines than items
@@ -80,7 +81,8 @@ def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tilin
     dim = problem.head_dim
     # A thread block has registers for four warpgroups, or three with larger accumulators.
     warpgroups = 4 if dim <= 128 else 3
-    consumers = 1 if one_query_tile else min(2, warpgroups - 1 - problem.fp8)
+    is_one_enough = one_query_tile and not _needs_taller_bundles(problem)
+    consumers = 1 if is_one_enough else min(2, warpgroups - 1 - problem.fp8)
     queries = consumers * MMA_ROWS
     # A thread holds the output, one KV tile's scores and the previous one's weights at once.
     keys = 128 if dim <= 128 else 64
@@ -102,6 +104,16 @@ def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tilin
         fp8_stages=min((room - 2 * stage_bytes) // (stage_bytes // 2), 6),
         dequantizers=warpgroups - 1 - consumers,
     )
+
+
+def _needs_taller_bundles(problem: Problem) -> bool:
+    """Whether one consumer's queries would be too few for the rows that may share a prefix.
+
+    With an fp8 pool, a second consumer would take a dequantizer's place.
+    """
+    rows = min(problem.rows, problem.tokens, _FEW_ROWS)
+    may_bundle = problem.max_queries <= MAX_BUNDLED_QUERIES and not problem.has_ranges
+    return may_bundle and rows * problem.max_queries > MMA_ROWS and not problem.fp8
 
 
 def _for_wide(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 
 from tests.cases import DECODE, FP16, every_option, make_case
+from tests.marks import quick_only
 
 MANY = DECODE.but(rows=40, tokens=40)
 VERIFY = DECODE.but(rows=12, tokens=36, max_q_len=3)
 MIXED = DECODE.but(rows=40, tokens=400, max_q_len=400)
 CALLS = {
     "decode": (MANY, {}),
+    "two-consumers": (MANY.but(group=8, head_dim=128), {}),
+    "two-consumers-256": (MANY.but(group=6, head_dim=256), {"window": 400}),
     "verify": (VERIFY, every_option(VERIFY, window=400)),
     "mixed": (MIXED, {}),
     "mixed-options": (MIXED.but(group=3), every_option(MIXED.but(group=3), window=400)),
@@ -39,9 +42,7 @@ def random_sharing(shape, seed, **options):
     return make_case(shape, kv_lens, q_lens, gain=gain, seed=seed, shared=shared, **options)
 
 
-@pytest.mark.parametrize(
-    "call", ["decode", *(pytest.param(call, marks=pytest.mark.slow) for call in list(CALLS)[1:])]
-)
+@pytest.mark.parametrize("call", quick_only(["decode"], CALLS))
 def test_random_sharing(attend, call):
     shape, options = CALLS[call]
     for seed in range(4 if attend.backend == "xla" else 16):
@@ -67,6 +68,13 @@ def test_a_bundle_of_two_tiles_past_its_window_beside_a_prompt(attend_tiny):
 
 
 @pytest.mark.slow
+def test_a_bundle_of_decode_rows_for_two_consumers(attend_tiny):
+    shape = DECODE.but(rows=7, tokens=7, kv_heads=1, group=16, max_kv_len=384)
+    shared = [(row, 0, 17) for row in range(1, 6)]
+    make_case(shape, [380, 300, 273, 290, 301, 333, 140], shared=shared).verify(attend_tiny)
+
+
+@pytest.mark.slow
 def test_freed_pages_are_no_shared_prefix(attend_tiny):
     shape = DECODE.but(rows=6, tokens=6, kv_heads=1, max_kv_len=512)
     lengths = np.array([500, 500, 500, 500, 470, 300])
@@ -77,8 +85,10 @@ def test_freed_pages_are_no_shared_prefix(attend_tiny):
     case.check(*attend(case.q, case.pages, case.batch))
 
 
-def test_a_bad_row_harms_none_that_it_shares_with_and_the_bits_repeat(attend):
-    case = make_case(MANY, [700] * 40, shared=[(row, 0, 40) for row in range(1, 40)])
+@pytest.mark.parametrize("group", quick_only([4], [4, 8]))
+def test_bad_traced_values_harm_no_row_that_shares_with_them_and_the_bits_repeat(attend, group):
+    shape = MANY.but(group=group)
+    case = make_case(shape, [700] * 40, shared=[(row, 0, 40) for row in range(1, 40)])
     first = jax.device_get(case.run(attend))
     for _ in range(20):
         jax.tree.map(np.testing.assert_array_equal, case.run(attend), first)

@@ -21,8 +21,10 @@ DECODE = Problem(
     soft_cap=None, alibi=False,
 )  # fmt: skip
 RAGGED = dataclasses.replace(DECODE, tokens=900, max_q_len=900)
+TWELVE_ROWS = dataclasses.replace(DECODE, group=10)  # in a tile
 PROBLEMS = {
     "decode": DECODE,
+    "one-consumer": dataclasses.replace(DECODE, group=3),
     "verify-window": dataclasses.replace(DECODE, tokens=100, max_q_len=4, window=1000),
     "two-heads-a-lane": dataclasses.replace(DECODE, kv_heads=14, group=1),
     "ragged": RAGGED,
@@ -122,9 +124,18 @@ def test_shared_pages_are_read_once_for_each_tile_of_queries():
     tables, q_lens = OWN_PAGES.copy(), np.ones(24)
     tables[:, :192], q_lens[4] = np.repeat(tables[::3, :192], 3, axis=0), 0
     tables[:, :64] = tables[0, :64]
-    by_worker, *_, tiling = runs(DECODE, [3100] * 24, q_lens, tables)
+    by_worker, *_, tiling = runs(TWELVE_ROWS, [3100] * 24, q_lens, tables)
     # The idle row moves the first tile's end into a group, whose rows still share their keys.
     assert sum(steps(run, tiling) for run in by_worker) == 2 * (2 * 8 + 8 * 16 + 23)
+
+
+@pytest.mark.parametrize("group", [1, 4, 5, 8])
+def test_sixteen_samples_read_their_prompt_once(group):
+    tables, q_lens = OWN_PAGES.copy(), np.arange(24) < 16
+    tables[:, :128] = tables[0, :128]
+    problem = dataclasses.replace(DECODE, group=group)
+    by_worker, *_, tiling = runs(problem, [2050] * 24, q_lens, tables)
+    assert sum(steps(run, tiling) for run in by_worker) == 2 * (16 + 16)
 
 
 def test_rows_share_pages_beside_a_prompt():
@@ -140,7 +151,7 @@ def test_rows_share_pages_beside_a_prompt():
 def test_rows_past_their_window_share_what_is_left_of_it():
     tables = np.broadcast_to(OWN_PAGES[0], OWN_PAGES.shape).copy()
     tables[:, :250] = -np.arange(24)[:, None]  # left of the window
-    problem = dataclasses.replace(DECODE, window=1000)
+    problem = dataclasses.replace(TWELVE_ROWS, window=1000)
     by_worker, *_, tiling = runs(problem, [5000] * 24, [1] * 24, tables)
     assert sum(steps(run, tiling) for run in by_worker) == 2 * (2 * 8 + 24)
 
