@@ -8,6 +8,7 @@ from pallas_kernels.matmul.fusion import Fusion
 from pallas_kernels.matmul.launch import (
     choose_gemvs,
     choose_matmul,
+    dispatch,
     grouped_alignment,
     grouped_matmul,
     grouped_outer,
@@ -21,6 +22,7 @@ __all__ = [
     "choose_gemvs",
     "choose_matmul",
     "choose_rope_and_write",
+    "dispatch",
     "grouped_alignment",
     "grouped_matmul",
     "grouped_outer",

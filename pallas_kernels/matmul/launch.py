@@ -79,6 +79,15 @@ def grouped_alignment(rows: int, matrices: Float[Array, "groups outputs inputs"]
     return tuning.group_alignment(rows, len(matrices))
 
 
+def dispatch(
+    top_k: int, x: Float[Array, "tokens hidden"], choices: Int32[Array, " rows"]
+) -> Float[Array, "rows hidden"]:
+    """The token of each row's choice, or zeros. The caller has asked `grouped_alignment`."""
+    from pallas_kernels.matmul.dispatch import run
+
+    return on_own_device(functools.partial(run, top_k), x, choices)
+
+
 def grouped_matmul(
     fusion: Fusion,
     transposed: bool,
@@ -86,7 +95,7 @@ def grouped_matmul(
     matrices: Float[Array, "groups _ _"],
     groups: Groups,
 ) -> Float[Array, "rows outputs"]:
-    """Each group's rows times its matrix. The caller has asked `grouped_alignment`."""
+    """Likewise, each group's rows times its matrix."""
     from pallas_kernels.matmul import grouped
 
     gpu, outputs = target.current_target(), matrices.shape[1 + transposed] // fusion.halves

@@ -83,9 +83,19 @@ class ByExpert(NamedTuple):
         )
 
     def dispatch(self, x: Float[Array, "tokens hidden"]) -> Rows:
-        # By way of float32, in which a token's gradient is then summed.
-        copies = jnp.repeat(x.astype(jnp.float32), self.rows.shape[1], axis=0).astype(x.dtype)
-        return _permute(copies, self.choices, self.rows.ravel())
+        top_k = self.rows.shape[1]
+
+        def plain(operands: tuple[Array, Array, Array]) -> Rows:
+            x, choices, rows = operands
+            # By way of float32, in which a token's gradient is then summed.
+            copies = jnp.repeat(x.astype(jnp.float32), top_k, axis=0).astype(x.dtype)
+            return _permute(copies, choices, rows.ravel())
+
+        def kernel(x: Array, choices: Array, _: Array) -> Rows:
+            return pallas_kernels.dispatch(top_k, x, choices)
+
+        copy = plain if self.groups.alignment == 1 else with_transforms_of(plain, kernel)
+        return copy((x, self.choices, self.rows))
 
     def multiply(self, x: Rows, matrices: Matrices, activation: Activation | None = None) -> Rows:
         return grouped_matmul(x, matrices, self.groups, activation)

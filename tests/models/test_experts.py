@@ -209,5 +209,6 @@ def test_the_kernels_lower_on_a_mesh():
 
         return np.array([kernels_in(loss, model), kernels_in(jax.grad(loss), model)])
 
-    # The narrow experts are left to XLA. A gradient runs both matmuls twice, and two more for each.
-    assert (counts(128) - counts(32)).tolist() == [2, 8]
+    # The narrow experts are left to XLA. A gradient dispatches in XLA too. It runs both matmuls
+    # twice, and two more for each.
+    assert (counts(128) - counts(32)).tolist() == [3, 8]

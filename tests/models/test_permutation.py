@@ -32,6 +32,7 @@ LARGE = {
     "qwen-prefill": (1500, 8, 32, 2048, 768, 1),
     "all-to-the-same": (1000, 2, 32, 512, 256, 100),
     "gpt-oss-halved": (700, 4, 8, 2880, 1440, 1),
+    "deepseek": (100, 2, 4, 7168, 256, 1),
     "gemma": (300, 4, 16, 2816, 704, 1),
 }
 
@@ -167,16 +168,16 @@ def test_every_choice_has_a_row_and_every_row_one_tile(case, alignment):
 
 
 @needs_kernels
-@pytest.mark.parametrize(("case", "count"), [("idle-experts", 7), ("one-token", 2)])
+@pytest.mark.parametrize(("case", "count"), [("idle-experts", 8), ("one-token", 2)])
 def test_lowers_for_hopper(case, count):
-    """Two kernels give the value. A gradient adds the ungated first and four of its own."""
+    """Three kernels give the value. A gradient adds the ungated GEMM and four of its own."""
     assert kernels_in(functools.partial(with_gradients, use_kernels=True), *make(case)) == count
 
 
 @needs_kernels
 @pytest.mark.slow
 @in_each_mode
-@pytest.mark.parametrize(("case", "count"), [("several-tiles", 7), ("one-token", 2)])
+@pytest.mark.parametrize(("case", "count"), [("several-tiles", 8), ("one-token", 2)])
 def test_lowers_in_other_modes(case, count, mode):
     with mode():
         assert kernels_in(functools.partial(with_gradients, use_kernels=True), *make(case)) == count
