@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import pkvjax
+from pkvjax.engine import sizing
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,6 +49,8 @@ def test_examples_run(page, language, request, tmp_path, monkeypatch):
     if request.node.get_closest_marker("hub"):
         request.getfixturevalue("smollm2")
     monkeypatch.chdir(tmp_path)
+    # An engine would take most of a card that other workers need, and JAX never gives it back.
+    monkeypatch.setattr(sizing, "_SHARE_OF_ACCELERATOR", 0.02)
     exports = pkvjax.__all__ if language == "py" else ()
     namespace = {"__name__": __name__} | {name: getattr(pkvjax, name) for name in exports}
     exec(compile(source(page, language), str(page), "exec"), namespace)

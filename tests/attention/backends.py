@@ -2,9 +2,11 @@
 
 import pytest
 
+from tests.kernels.backends import HOPPER
+
 BACKENDS = [
     "xla",
-    pytest.param("hopper", marks=pytest.mark.gpu),
+    HOPPER,
     pytest.param("portable", marks=pytest.mark.gpu),
 ]
 

@@ -7,6 +7,7 @@ import pytest
 
 from pkvjax import paged_attention
 from tests.attention.backends import BACKENDS
+from tests.kernels.backends import kernel_backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +26,6 @@ def _attending(backend):
     if backend == "xla":
         yield Attend(backend)
         return
-    from tests.kernels.backends import kernel_backend
-
     with kernel_backend(backend):
         yield Attend(backend)
 

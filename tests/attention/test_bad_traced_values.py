@@ -11,6 +11,7 @@ import pytest
 
 from pkvjax import Batch, KVPages
 from tests.cases import Shape, make_case
+from tests.kernels.backends import HOPPER
 from tests.marks import quick_only
 
 BIG = 2**31 - 1
@@ -124,7 +125,7 @@ def test_random_garbage_after_a_valid_row(attend, mode):
         case.check(*result, tokens=case.tokens_of(0))
 
 
-@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", [HOPPER])
 @pytest.mark.parametrize("window", [None, 100])
 def test_garbage_does_not_change_the_gradients_of_a_valid_row(attending, backend, window):
     case, rng = make_case(RAGGED, KV_LENS, MODES["ragged"][1]), np.random.default_rng(0)

@@ -21,6 +21,7 @@ from tests.cases import (
     random_case,
     typical_case,
 )
+from tests.kernels.backends import HOPPER
 
 ARRAY_OPTIONS = ("scale", "alibi_slopes", "sinks")
 
@@ -168,7 +169,7 @@ def test_a_page_that_several_rows_read_gets_their_sum(attend_tiny, options):
     check_gradients(case, paged_gradients(attend_tiny, case))
 
 
-@pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[HOPPER])
 def attend_on_hopper(request, attending):
     """For cases that only the backward kernels tell apart."""
     with attending(request.param) as attend:

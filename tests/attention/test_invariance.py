@@ -12,9 +12,8 @@ from pkvjax import paged_attention
 from tests.attention.test_bad_traced_values import run
 from tests.attention.test_shared_prefixes import MANY, MIXED, VERIFY, random_sharing
 from tests.cases import DECODE, FP16, LatentCase, every_option, lay_out, make_case, typical_case
-from tests.kernels.backends import H100, kernels_in, needs_kernels, pretend
+from tests.kernels.backends import H100, HOPPER, kernels_in, needs_kernels, pretend
 
-ON_GPU = pytest.param("hopper", marks=pytest.mark.gpu)
 INTERPRETED = pytest.param("interpret", marks=pytest.mark.slow)
 ALONE = DECODE.but(rows=1, tokens=1, kv_heads=1, max_kv_len=512)
 CROWD = ALONE.but(rows=5, tokens=5)
@@ -42,7 +41,7 @@ def relaid(case, shape, spans, **layout):
     return tokens, lay_out(shape, q, dense, q_lens, scales, seed=1, **layout, **case.options)
 
 
-@pytest.mark.parametrize("attend_tiny", [ON_GPU, INTERPRETED], indirect=True)
+@pytest.mark.parametrize("attend_tiny", [HOPPER, INTERPRETED], indirect=True)
 @pytest.mark.parametrize("options", OPTIONS)
 def test_alone_in_a_chunk_and_behind_two_shared_prefixes(attend_tiny, options):
     attend = functools.partial(attend_tiny, batch_invariant=True)
@@ -77,7 +76,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("attend", [ON_GPU], indirect=True)
+@pytest.mark.parametrize("attend", [HOPPER], indirect=True)
 @pytest.mark.parametrize("call", CALLS)
 def test_random_batches_equal_their_tokens_one_at_a_time(attend, call):
     shape, options = CALLS[call]
@@ -95,7 +94,7 @@ def test_random_batches_equal_their_tokens_one_at_a_time(attend, call):
             np.testing.assert_array_equal(bits(single.run(attend), 0), bits(results, token))
 
 
-@pytest.mark.parametrize("attend", [ON_GPU], indirect=True)
+@pytest.mark.parametrize("attend", [HOPPER], indirect=True)
 def test_key_ranges_and_grad_leave_the_bits_alone(attend):
     attend = functools.partial(attend, batch_invariant=True)
     case = typical_case(DECODE.but(tokens=320, max_q_len=320), window=200, gain=9.0)
@@ -109,7 +108,7 @@ def test_key_ranges_and_grad_leave_the_bits_alone(attend):
     np.testing.assert_array_equal(bits(under_vjp), want)
 
 
-@pytest.mark.parametrize("attend", [ON_GPU], indirect=True)
+@pytest.mark.parametrize("attend", [HOPPER], indirect=True)
 @pytest.mark.parametrize("shape", [MANY, MIXED], ids=str)
 def test_bad_traced_values_change_no_bit_of_the_rows_that_share_with_them(attend, shape):
     case = make_case(shape, [700] * 40, shared=[(row, 0, 40) for row in range(1, 40)])

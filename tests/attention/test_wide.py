@@ -11,9 +11,9 @@ from tests.attention.test_masks import with_ranges, with_tree
 from tests.attention.test_score_fn import logarithmic
 from tests.attention.test_shared_prefixes import random_sharing
 from tests.cases import FP16, LatentCase, Shape, every_option, make_case, random_case
+from tests.kernels.backends import HOPPER
 from tests.marks import quick_only
 
-HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
 SCALE = {"scale": 192**-0.5}
 DECODE = Shape(kv_heads=1, group=16, head_dim=576, page_size=64)
 VERIFY = DECODE.but(rows=12, tokens=36, max_q_len=3, group=20, page_size=16)

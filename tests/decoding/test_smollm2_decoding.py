@@ -36,7 +36,7 @@ greedy = jax.jit(
         pytest.param([1], 16, id="second alone"),
         pytest.param([2], 16, id="third alone"),
         pytest.param([0, 1, 2], 16, id="merged and chunked"),
-        pytest.param([0, 1, 2], 2048, id="merged whole", marks=pytest.mark.slow),
+        pytest.param([0, 1, 2], 2048, id="merged whole"),
     ],
 )
 def test_greedy_tokens_equal_transformers(model, rows, max_batch_tokens):

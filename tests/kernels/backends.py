@@ -11,6 +11,7 @@ from pallas_kernels.common import target
 
 OLDEST_INTERPRETER = (0, 12, 1)
 H100 = target.Target((9, 0), multiprocessors=132, has_wgmma=True)
+HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
 needs_kernels = pytest.mark.skipif(
     jax.__version_info__ < target.OLDEST_JAX, reason="this JAX is too old for the kernels"
 )

@@ -15,7 +15,7 @@ from tests.kernels.backends import kernels_in, needs_kernels
 from tests.marks import exhaustive, quick_only
 from tests.models import tiny
 from tests.models.driving import teacher_forced
-from tests.models.test_families import REAL_SIZES, errors
+from tests.models.test_families import REAL_SIZES, errors, load
 from tests.models.test_matmul import check
 from tests.models.test_permutation import kernels
 from tests.modes import in_each_mode
@@ -30,10 +30,6 @@ def config_of(family):
 def first_row(family):
     tokens = np.array(tiny.references()[family]["tokens"][:1], np.int32)
     return tokens, [tokens.shape[1]]
-
-
-def load(folder, dtype=jnp.float32, implementation="xla"):
-    return CausalLM.from_pretrained(folder, dtype=dtype, implementation=implementation)
 
 
 @pytest.mark.parametrize("family", quick_only(["gpt-oss"], tiny.MIXTURES))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pkvjax import LLM, CausalLM, generate
-from tests.kernels.backends import kernel_backend
+from tests.kernels.backends import HOPPER, kernel_backend
 from tests.marks import exhaustive, quick_only
 from tests.models import tiny
 from tests.models.driving import teacher_forced
@@ -189,7 +189,7 @@ REAL_SIZES = {
 @pytest.mark.parametrize(
     "backend",
     [
-        pytest.param("hopper", marks=pytest.mark.gpu),
+        HOPPER,
         exhaustive("interpret"),
     ],
 )

@@ -12,7 +12,7 @@ from benchmarks.shapes import LLAMA_3_8B, QWEN3_600M
 from pkvjax import LLM, CausalLM, Sampling, generate
 from pkvjax.models.architecture import Norm
 from pkvjax.models.matmul import Operands, invariant_matmul, matmul
-from tests.kernels.backends import H100, kernel_backend, needs_kernels, pretend
+from tests.kernels.backends import H100, HOPPER, kernel_backend, needs_kernels, pretend
 from tests.marks import exhaustive
 from tests.models import tiny
 from tests.models.driving import new_cache, teacher_forced
@@ -21,7 +21,6 @@ from tests.models.test_matmul import check, exact
 pytestmark = needs_kernels
 
 BF16 = jnp.bfloat16
-ON_GPU = pytest.param("hopper", marks=pytest.mark.gpu)
 REFUSED = {"gemma4": "only XLA runs", "gemma4-e": "only XLA runs", "youtu": "latent"}
 REFUSED |= dict.fromkeys(("qwen3-moe", "gpt-oss", "deepseek-v3"), "mixture of experts")
 FAMILIES = [name for name in tiny.references() if not name.startswith(tuple(REFUSED))]
@@ -51,7 +50,7 @@ def with_trained_lora(model):
 
 
 @pytest.mark.parametrize(
-    "kernels", [ON_GPU, pytest.param("interpret", marks=pytest.mark.slow)], indirect=True
+    "kernels", [HOPPER, pytest.param("interpret", marks=pytest.mark.slow)], indirect=True
 )
 @pytest.mark.parametrize(
     ("inputs", "outputs", "activation"), [(100, 70, None), (2120, 96, jax.nn.gelu)]

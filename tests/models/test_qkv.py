@@ -69,7 +69,7 @@ def exact(call, projected, pages, tables):
 @pytest.mark.gpu
 @pytest.mark.parametrize("bad_page", [None, -1, 24, 2**31 - 1, -(2**31)])
 @pytest.mark.parametrize("call", CALLS)
-def test_against_float64(call, bad_page):
+def test_against_float64_even_with_bad_traced_values(call, bad_page):
     """The yardstick is the error of XLA. A traced page outside the pool is not written."""
     projected, pages, tables = make(call)
     if bad_page is not None:

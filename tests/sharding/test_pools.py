@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from pkvjax import KVCache, KVPages, copy_blocks, paged_attention, swap_blocks, write_kv
 from tests.cases import F32, Shape, every_option, make_case
 from tests.marks import quick_only
+from tests.pages.mixed import assert_same
 from tests.sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -27,11 +28,6 @@ SRC, DST = np.array([1, 2, -1]), np.array([2, 5, 0])
 
 def ragged_case(shape=SHAPE, **options):
     return make_case(shape, [29, 0, 11], [7, 0, 1], **options)
-
-
-def assert_same_bits(got, want):
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
 def moves(pages, new, batch):
@@ -60,7 +56,7 @@ def test_in_a_jit_of_the_users(kind):
     out, pools = compiled(*args)
     case.check(*out)
     assert [heads_per_device(pool) for pool in pools] == [2, 2, 2]
-    assert_same_bits(pools, moves(case.pages, new, case.batch))
+    assert_same(pools, moves(case.pages, new, case.batch))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +86,7 @@ def test_eagerly_with_queries_that_are_not_sharded():
     assert out.addressable_shards[0].data.shape == (9, 2, 16)
     pools = moves(pages, case.q[:, :8], case.batch)
     assert [heads_per_device(pool) for pool in pools] == [1, 1, 1]
-    assert_same_bits(pools, moves(case.pages, case.q[:, :8], case.batch))
+    assert_same(pools, moves(case.pages, case.q[:, :8], case.batch))
 
 
 @pytest.mark.slow
@@ -138,7 +134,7 @@ def test_swaps_to_the_host_and_to_one_device():
     for source, target in ((split, host), (host, split), (split, pages), (pages, split)):
         got = swap_blocks(source, target, SRC, DST)
         assert got.data.sharding.is_equivalent_to(target.data.sharding, 5)
-        assert_same_bits(got, want)
+        assert_same(got, want)
 
 
 def test_a_pool_divided_by_pages_is_refused():
