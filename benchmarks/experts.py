@@ -42,15 +42,13 @@ def speed(config: dict[str, Any], tokens: int) -> dict[str, float]:
     layer = one_layer(config, dtype=jnp.bfloat16).layers[0]
     x = jax.random.normal(jax.random.key(0), (tokens, config["hidden_size"]), jnp.bfloat16)
 
-    def mix(x: jax.Array, layer: Any) -> jax.Array:
-        return layer.mlp(x, norm=layer.mlp_norm, residual=x)
-
-    # Each step has the same input, which the barrier hides, and so the same experts.
-    def forward(_: jax.Array, x: jax.Array, layer: Any) -> jax.Array:
-        return mix(x, layer)
+    # Each step has the same input, which the barrier hides, and so the same experts. Its result is
+    # the next one's residual, or XLA would drop all steps but the last.
+    def forward(residual: jax.Array, x: jax.Array, layer: Any) -> jax.Array:
+        return layer.mlp(x, norm=layer.mlp_norm, residual=residual)
 
     def backward(_: Any, x: jax.Array, layer: Any) -> Any:
-        y, vjp = jax.vjp(mix, x, layer)
+        y, vjp = jax.vjp(lambda x, layer: forward(x, x, layer), x, layer)
         return vjp(y)
 
     used = len(np.unique(layer.mlp.router(layer.mlp_norm(x)).experts))
@@ -61,7 +59,7 @@ def speed(config: dict[str, Any], tokens: int) -> dict[str, float]:
     return {
         "limit": 1e6 * limit,
         "forward": 1e6 * timing.seconds_per_call(forward, x.copy(), x, layer),
-        "with gradient": 1e6 * timing.seconds_per_call(backward, gradients, x, layer, calls=2),
+        "with gradient": 1e6 * timing.seconds_per_call(backward, gradients, x, layer, calls=1),
     }
 
 

@@ -47,7 +47,10 @@ def seconds_per_run(run: Callable[..., Any], carry: Any, *args: Any) -> float:
 
 
 def seconds_per_call(step: Callable[..., Any], carry: Any, *args: Any, calls: int = 16) -> float:
-    """Times `carry = step(carry, *args)`, chained inside one jit that donates the carry."""
+    """Times `carry = step(carry, *args)`, chained inside one jit that donates the carry.
+
+    A step must use its carry, or XLA drops the steps before it.
+    """
 
     @functools.partial(jax.jit, donate_argnums=0)
     def chain(carry: Any, *args: Any) -> Any:
