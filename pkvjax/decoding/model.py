@@ -42,6 +42,12 @@ class FlatModel:
         constants = tuple(None if is_array(leaf) else leaf for leaf in leaves)
         return cls(list(filter(is_array, leaves)), structure, constants, is_batch_invariant(model))
 
+    @property
+    def kind(self) -> type | None:
+        """The model's class, or None if it is no pytree."""
+        root = self.structure.node_data()
+        return root and root[0]
+
     def __call__(self, tokens: Array, cache: KVCache, batch: Batch) -> tuple[Logits, KVCache]:
         arrays = iter(self.arrays)
         leaves = [next(arrays) if leaf is None else leaf for leaf in self.constants]

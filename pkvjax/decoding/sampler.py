@@ -228,9 +228,15 @@ class _Distribution:
             outside = in_doubt & (weight >= enough) & (weight > 0)
             return attempt + 1, jnp.where(outside, ahead.draw(attempt), token), outside
 
+        def goes_on(state: tuple[Array, _Ids, Bool[Array, " rows"]]) -> Array:
+            # Each attempt rules out a token, so the bound is never met. Without it one row's
+            # condition would need no kernel, and XLA breaks such a loop in a CUDA graph.
+            attempt, _, in_doubt = state
+            return in_doubt.any() & (attempt <= scores.shape[1])
+
         # NaN scores have no ranking, so such a row might never run out of tokens ahead.
         start = varying_alike((jnp.int32(1), kept.draw(0), (top_p < 1) & ~jnp.isnan(self.best)))
-        return jax.lax.while_loop(lambda state: state[2].any(), retry, start)[1]
+        return jax.lax.while_loop(goes_on, retry, start)[1]
 
 
 def top_k(values: Float[Array, "rows n"], k: int) -> tuple[Array, Array]:

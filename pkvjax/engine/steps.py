@@ -21,6 +21,7 @@ from pkvjax.decoding.model import FlatModel, pack_active
 from pkvjax.decoding.sampler import History, check_logits, sample, top_k
 from pkvjax.decoding.sampling import Logits
 from pkvjax.engine.buckets import Shape
+from pkvjax.engine.compiling import Jitted
 from pkvjax.engine.cost import MAX_LOOP_STEPS
 from pkvjax.engine.options import NO_SETTINGS, Kind, Processors, Settings
 from pkvjax.engine.scheduler import Step
@@ -35,20 +36,6 @@ Result = Int[Array, "steps rows fields"]
 
 # In a step's tokens this stands for the row's last token. In a result, a fault is this less it.
 _NO_TOKEN = -1
-
-
-_OPTIONS = {
-    # Timing candidates for each matmul adds seconds to a compilation, and what it picks is no
-    # faster than cuBLAS's own choice.
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_enable_triton_gemm": False,
-    # XLA's default and WHILE. As a node of the CUDA graph, a loop need not stop at the host after
-    # each step. One that holds collectives still does.
-    "xla_gpu_enable_command_buffer": (
-        "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
-    ),
-}
-_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 class Geometry(NamedTuple):
@@ -145,7 +132,7 @@ def _draw(
     return jnp.where(ends, _NO_TOKEN, token), jnp.concatenate(fields, axis=1)
 
 
-@functools.partial(_jit, static_argnums=(0, 1), donate_argnames="layers")
+@functools.partial(Jitted, static_argnums=(0, 1), donate_argnames="layers")
 def forward(
     geometry: Geometry,
     shape: Shape,
@@ -165,7 +152,7 @@ def forward(
     return layers, logits, rows
 
 
-@functools.partial(_jit, static_argnums=0, donate_argnames="last")
+@functools.partial(Jitted, static_argnums=0, donate_argnames="last")
 def draw(
     kind: Kind,
     logits: Logits,
@@ -190,7 +177,7 @@ class _Loop(NamedTuple):
     result: Result
 
 
-@functools.partial(_jit, static_argnums=(0, 1, 2), donate_argnames=("layers", "last"))
+@functools.partial(Jitted, static_argnums=(0, 1, 2), donate_argnames=("layers", "last"))
 def decode_loop(
     geometry: Geometry,
     shape: Shape,

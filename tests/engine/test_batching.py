@@ -88,6 +88,16 @@ def test_a_sample_does_not_depend_on_its_neighbours(llm, model):
     assert run(llm, [PROMPTS[5]], sampling=WARM, seed=8)[0].tokens != alone[0].tokens
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("presence_penalty", [None, 0.5], ids=["in a loop", "step by step"])
+def test_a_lone_sample_with_top_p(llm, presence_penalty):
+    """With one row, the sampler's loop is closest to one that XLA would misplace in a graph."""
+    sampling = Sampling(1.5, top_p=0.6, presence_penalty=presence_penalty)
+    crowd = run(llm, PROMPTS[:3], 24, sampling=sampling)
+    for prompt, result in zip(PROMPTS[:3], crowd, strict=True):
+        assert run(llm, [prompt], 24, sampling=sampling)[0].tokens == result.tokens
+
+
 def test_repeats_of_a_prompt_are_further_samples(llm):
     repeated = run(llm, [PROMPTS[0]] * 6, 8, sampling=WARM)
     assert tokens_of(repeated) == tokens_of(run(llm, [PROMPTS[0]], 8, sampling=WARM, n=6))

@@ -10,6 +10,9 @@ import pytest
 from jax.tree_util import Partial
 
 from pkvjax import LLM, Sampling, generate
+from pkvjax.decoding.model import FlatModel
+from pkvjax.engine import compiling
+from pkvjax.engine.options import Processors
 from tests.decoding.toy import NEW, PROMPTS, SPEC, VOCAB, FlaxToy, Toy, padded, toy
 from tests.engine.tiny_llm import check_idle, check_logprobs, engine, tokens_of
 from tests.engine.toy_llm import MODEL, SIZES, add_bias
@@ -61,12 +64,45 @@ def test_llm_equals_generate(make):
     assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == list(map(new.greedy, PROMPTS))
 
 
+def halved_until_small(logits, *_):
+    """Its loop's condition is a flag in the carry, which needs no kernel."""
+
+    def halve(carry):
+        return jnp.abs(carry[1]).max() > 0.1, carry[1] / 2
+
+    return jax.lax.while_loop(lambda carry: carry[0], halve, halve((True, logits)))[1]
+
+
+class Halving(Toy):
+    def __call__(self, tokens, cache, batch):
+        logits, cache = super().__call__(tokens, cache, batch)
+        return halved_until_small(jnp.nan_to_num(logits)), cache
+
+
+@pytest.mark.gpu
+def test_a_users_loop_on_a_bare_flag(model):
+    llm = LLM(Halving(*MODEL), **SIZES)
+    assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == GREEDY
+    llm, halving = engine(model), Sampling(process_logits=halved_until_small)
+    want, found = (
+        tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW, sampling=each))
+        for each in (Sampling(), halving)
+    )
+    assert found == want
+
+
 @pytest.mark.slow
 def test_numpy_weights_may_change_in_place_between_calls():
     llm = LLM(model := toy(), **SIZES)
     assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == GREEDY
     model.by_token[:] = toy(1).by_token
     assert tokens_of(llm.generate(PROMPTS, max_new_tokens=NEW)) == list(map(model.greedy, PROMPTS))
+
+
+def test_only_our_own_code_has_its_loops_in_a_cuda_graph(model):
+    ours = FlatModel.of(model)
+    theirs = [FlatModel.of(MODEL), FlatModel.of(lambda *_: None), Processors((), None)]
+    assert not compiling._is_users_code(ours) and all(map(compiling._is_users_code, theirs))
 
 
 def test_what_an_own_model_lacks_is_named():
