@@ -185,7 +185,7 @@ def test_json_has_no_nan(capsys):
 
 
 ENDLESS = """
-import sys, jax
+import signal, sys, jax
 from pkvjax.cli import generate, main
 
 def search(args):
@@ -194,6 +194,8 @@ def search(args):
     print("running", flush=True)
     jax.device_get(compiled(1.0))
 
+# A shell's background job inherits a SIGINT that is ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 generate.generate = search
 sys.exit(main(["generate", "Hi"]))
 """
