@@ -13,6 +13,7 @@ from pkvjax import LLM, Sampling, generate
 from pkvjax.decoding.model import FlatModel
 from pkvjax.engine import compiling
 from pkvjax.engine.options import Processors
+from pkvjax.engine.runner import Runner
 from tests.decoding.toy import NEW, PROMPTS, SPEC, VOCAB, FlaxToy, Toy, padded, toy
 from tests.engine.tiny_llm import check_idle, check_logprobs, engine, tokens_of
 from tests.engine.toy_llm import MODEL, SIZES, add_bias
@@ -103,6 +104,32 @@ def test_only_our_own_code_has_its_loops_in_a_cuda_graph(model):
     ours = FlatModel.of(model)
     theirs = [FlatModel.of(MODEL), FlatModel.of(lambda *_: None), Processors((), None)]
     assert not compiling._is_users_code(ours) and all(map(compiling._is_users_code, theirs))
+
+
+def loop_conditions(jaxpr):
+    """The names of the operations in the condition of each loop."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "while":
+            yield {each.primitive.name for each in equation.params["cond_jaxpr"].jaxpr.eqns}
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from loop_conditions(inner)
+
+
+def test_our_own_loops_compute_their_conditions(llm, monkeypatch):
+    """Merely to reduce one row's flag takes no kernel, but to compare two numbers does."""
+
+    def trace(runner, step, model, *_):
+        function, static = runner._program(step, model)
+        jaxpr = function._ours.trace(*static, *runner._arguments(step, model)).jaxpr
+        conditions.extend(loop_conditions(jaxpr.jaxpr))
+        raise KeyboardInterrupt
+
+    conditions = []
+    monkeypatch.setattr(Runner, "dispatch", trace)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([[1]], max_new_tokens=4, sampling=Sampling(1.0, top_p=0.9))
+    # The steps, attention in XLA, and the sampler.
+    assert len(conditions) >= 3 and all(names & {"lt", "le"} for names in conditions)
 
 
 def test_what_an_own_model_lacks_is_named():
