@@ -71,6 +71,11 @@ def kernel_period(name: str, run: Callable[[], Any]) -> float:
     lines = [line for plane in profile.planes if "GPU" in plane.name for line in plane.lines]
     events = [event for line in lines if "Stream" in line.name for event in line.events]
     starts = sorted(event.start_ns for event in events if event.name.startswith(name))
+    if len(starts) < 2:
+        raise RuntimeError(
+            f"The profiler saw {len(starts)} kernels named {name!r}. If it has logged an error of "
+            "CUPTI, upgrade nvidia-cuda-cupti."
+        )
     return statistics.median(b - a for a, b in itertools.pairwise(starts)) / 1e9
 
 
