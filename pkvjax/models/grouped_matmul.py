@@ -65,20 +65,22 @@ def _multiply(
     fusion = pallas_kernels.Fusion(activation=activation)
     plain = functools.partial(_multiply_in_xla, activation, transposed)
     kernel = functools.partial(pallas_kernels.grouped_matmul, fusion, transposed)
-    return _either(plain, kernel, x, matrices, groups)
+    return plain_or_kernel(plain, kernel, groups.alignment, x, matrices, groups)
 
 
 def _outer(left: Rows, right: Rows, groups: Groups) -> Matrices:
     """`left[rows].T @ right[rows]` for the rows of each group."""
-    return _either(_outer_in_xla, pallas_kernels.grouped_outer, left, right, groups)
+    kernel = pallas_kernels.grouped_outer
+    return plain_or_kernel(_outer_in_xla, kernel, groups.alignment, left, right, groups)
 
 
-def _either(
-    plain: Callable[..., Array], kernel: Callable[..., Array], a: Array, b: Array, groups: Groups
+def plain_or_kernel(
+    plain: Callable[..., Array], kernel: Callable[..., Array], alignment: int, *operands: Any
 ) -> Array:
-    if groups.alignment == 1:
-        return plain(a, b, groups)
-    return with_transforms_of(lambda operands: plain(*operands), kernel)((a, b, groups))
+    """Runs the kernel if the groups are padded for it."""
+    if alignment == 1:
+        return plain(*operands)
+    return with_transforms_of(lambda each: plain(*each), kernel)(operands)
 
 
 def _multiply_in_xla(

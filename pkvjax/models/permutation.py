@@ -10,7 +10,7 @@ import pallas_kernels
 from pallas_kernels.common.integers import cdiv, locate, short_cumsum
 from pallas_kernels.matmul.groups import Groups
 from pkvjax._sharding import is_on_one_device
-from pkvjax.models.grouped_matmul import Matrices, Rows, grouped_matmul
+from pkvjax.models.grouped_matmul import Matrices, Rows, grouped_matmul, plain_or_kernel
 from pkvjax.models.layers import take_rows
 from pkvjax.models.matmul import Activation, epilogue, with_transforms_of
 
@@ -85,8 +85,7 @@ class ByExpert(NamedTuple):
     def dispatch(self, x: Float[Array, "tokens hidden"]) -> Rows:
         top_k = self.rows.shape[1]
 
-        def plain(operands: tuple[Array, Array, Array]) -> Rows:
-            x, choices, rows = operands
+        def plain(x: Array, choices: Array, rows: Array) -> Rows:
             # By way of float32, in which a token's gradient is then summed.
             copies = jnp.repeat(x.astype(jnp.float32), top_k, axis=0).astype(x.dtype)
             return _permute(copies, choices, rows.ravel())
@@ -94,8 +93,7 @@ class ByExpert(NamedTuple):
         def kernel(x: Array, choices: Array, _: Array) -> Rows:
             return pallas_kernels.dispatch(top_k, x, choices)
 
-        copy = plain if self.groups.alignment == 1 else with_transforms_of(plain, kernel)
-        return copy((x, self.choices, self.rows))
+        return plain_or_kernel(plain, kernel, self.groups.alignment, x, self.choices, self.rows)
 
     def multiply(self, x: Rows, matrices: Matrices, activation: Activation | None = None) -> Rows:
         return grouped_matmul(x, matrices, self.groups, activation)
