@@ -73,7 +73,11 @@ def _lanes(kv_heads: int, workers: int) -> int:
 def bundle_rows(problem: Problem, tiling: Tiling) -> int:
     """The most rows in a bundle. Only in the work queue may their queries take several tiles."""
     queries = problem.max_queries if tiling.stream_k else problem.group
-    fit = tiling.queries // queries if queries <= MAX_BUNDLED_QUERIES else 1
+    return _rows_that_fit(problem, queries, tiling.queries)
+
+
+def _rows_that_fit(problem: Problem, row_queries: int, tile_queries: int) -> int:
+    fit = tile_queries // row_queries if row_queries <= MAX_BUNDLED_QUERIES else 1
     return 1 if problem.has_ranges else min(problem.rows, problem.tokens, fit)
 
 
@@ -111,9 +115,8 @@ def _needs_taller_bundles(problem: Problem) -> bool:
 
     With an fp8 pool, a second consumer would take a dequantizer's place.
     """
-    rows = min(problem.rows, problem.tokens, _FEW_ROWS)
-    may_bundle = problem.max_queries <= MAX_BUNDLED_QUERIES and not problem.has_ranges
-    return may_bundle and rows * problem.max_queries > MMA_ROWS and not problem.fp8
+    one, two = (_rows_that_fit(problem, problem.max_queries, n * MMA_ROWS) for n in (1, 2))
+    return one < min(two, _FEW_ROWS) and not problem.fp8
 
 
 def _for_wide(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:
