@@ -22,11 +22,26 @@ def pretend(gpu):
     return mock.patch.object(target, "current_target", lambda: gpu)
 
 
+def as_on_a_gpu():
+    return mock.patch.object(jax, "default_backend", lambda: "gpu")
+
+
+@contextlib.contextmanager
+def default_device_of_every_thread(device):
+    """`jax.default_device` holds only in the thread that enters it."""
+    before = jax.config.jax_default_device
+    jax.config.update("jax_default_device", device)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_default_device", before)
+
+
 def kernels_in(function, *args):
     """The kernels that an H100 would be given."""
     jax.clear_caches()
     try:
-        with pretend(H100), mock.patch.object(jax, "default_backend", lambda: "gpu"):
+        with pretend(H100), as_on_a_gpu():
             lowered = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
     finally:
         jax.clear_caches()
@@ -50,6 +65,13 @@ def kernel_backend(name):
 def _interpreted():
     from tests.kernels.interpreter import interpreter
 
-    # Few workers keep it quick, and still cut rows in the middle.
-    with pretend(target.Target((9, 0), multiprocessors=3, has_wgmma=True)), interpreter():
+    with (
+        # Few workers keep it quick, and still cut rows in the middle.
+        pretend(target.Target((9, 0), multiprocessors=3, has_wgmma=True)),
+        # The interpreter runs a kernel's warpgroups in new threads, which would take the GPU.
+        default_device_of_every_thread(jax.devices("cpu")[0]),
+        # Where there is a GPU, the kernels refuse arrays that are on the CPU.
+        mock.patch.object(jax, "default_backend", lambda: "cpu"),
+        interpreter(),
+    ):
         yield

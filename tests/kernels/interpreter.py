@@ -131,7 +131,6 @@ def interpreter():
         ),
         # The interpreter's callbacks cannot be rematerialised.
         mock.patch.object(jax, "checkpoint", lambda function, **_: function),
-        jax.default_device(jax.devices("cpu")[0]),
         plgpu.force_gpu_interpret_mode(
             plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
         ),

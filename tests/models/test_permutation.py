@@ -12,7 +12,7 @@ import pytest
 from pallas_kernels.common import target
 from pallas_kernels.matmul import tuning
 from pkvjax.models.permutation import ByExpert, ByToken, arrange
-from tests.kernels.backends import H100, kernel_backend, kernels_in, needs_kernels
+from tests.kernels.backends import H100, as_on_a_gpu, kernel_backend, kernels_in, needs_kernels
 from tests.models.test_matmul import check
 from tests.modes import in_each_mode
 
@@ -84,10 +84,6 @@ def exact(arrays, experts, d_y):
         d_gate_up[expert] = d_pairs.T @ inputs
         d_x[own[0]] += d_pairs @ gate_up[expert]
     return y, d_x, d_gate_up, d_down
-
-
-def as_on_a_gpu():
-    return mock.patch.object(jax, "default_backend", lambda: "gpu")
 
 
 @contextlib.contextmanager
