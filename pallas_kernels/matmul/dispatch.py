@@ -1,20 +1,23 @@
 """The kernel that copies each token to the rows of its experts.
 
 A warp copies a whole row. XLA's gather gives a thread block 1 KiB, and cannot launch them as fast
-as memory could serve them.
+as memory could serve them. The copies are made in the order of the tokens, so that each token comes
+from memory once.
 """
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.common import ptx
-from pallas_kernels.common.integers import div
+from pallas_kernels.common.integers import Ints, div, rem
 from pallas_kernels.common.layouts import contiguous, row_numbers
 from pallas_kernels.common.modes import default_dtypes
 from pallas_kernels.common.types import Ref
+from pallas_kernels.matmul.groups import Groups
 
 _WARPS = 4  # in a thread block
 _LOAD = 32 * 8  # the numbers in one load of a warp
@@ -23,15 +26,25 @@ _PIECE = 16 * _LOAD  # what a warp holds at once
 
 @default_dtypes()
 def run(
-    top_k: int, x: Float[Array, "tokens hidden"], choices: Int32[Array, " rows"]
-) -> Float[Array, "rows hidden"]:
-    """`x[choices // top_k]`, or zeros out of range."""
-    hidden, layout = x.shape[1], contiguous(_LOAD)
+    room: int, x: Float[Array, "tokens hidden"], rows: Int32[Array, "tokens top_k"], groups: Groups
+) -> Float[Array, "room hidden"]:
+    """Each token in its `rows`, and zeros in the padding. Later rows are left unwritten."""
+    hidden, top_k, layout = x.shape[1], rows.shape[1], contiguous(_LOAD)
+    choices, alignment = rows.size, groups.alignment
 
-    def dispatch(x: Ref, choices: Ref, out: Ref) -> None:
+    def dispatch(x: Ref, rows: Ref, counts: Ref, starts: Ref, out: Ref) -> None:
+        def take(ref: Ref, index: Ints) -> Ints:
+            return ptx.gather(ref, index, layout.reduce(1))
+
         ptx.await_previous_kernel()
-        row = row_numbers(_WARPS, layout) + lax.axis_index("thread_block") * _WARPS
-        token = div(ptx.gather(choices, row, layout.reduce(1)), top_k)
+        copy = row_numbers(_WARPS, layout) + lax.axis_index("thread_block") * _WARPS
+        # After the choices, each group has `alignment` copies for its padding, and skips those that
+        # it does not need. Their tokens lie past the end of `x`, and so are read as zeros.
+        group, place = div(copy - choices, alignment), rem(copy - choices, alignment)
+        count = take(counts, group)
+        is_padding = place < rem(alignment - rem(count, alignment), alignment)
+        padding = jnp.where(is_padding, take(starts, group) + count + place, -1)
+        token, row = div(copy, top_k), jnp.where(copy < choices, take(rows, copy), padding)
         for start in range(0, hidden, _PIECE):
             width = min(hidden - start, _PIECE)
             piece = (slice(None), pl.ds(start, width))
@@ -40,8 +53,8 @@ def run(
 
     return plgpu.kernel(
         dispatch,
-        out_type=jax.ShapeDtypeStruct((len(choices), hidden), x.dtype),
-        grid=(pl.cdiv(len(choices), _WARPS),),
+        out_type=jax.ShapeDtypeStruct((room, hidden), x.dtype),
+        grid=(pl.cdiv(choices + len(groups.counts) * alignment, _WARPS),),
         grid_names=("thread_block",),
         compiler_params=ptx.COMPILER_PARAMS,
-    )(x, choices)
+    )(x, rows.ravel(), groups.counts, groups.starts)

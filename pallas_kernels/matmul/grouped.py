@@ -149,7 +149,7 @@ def outer(
 ) -> Float[Array, "groups height width"]:
     """`left[rows].T @ right[rows]` for the rows of each group, summed in a fixed order."""
     consumers, depth, columns = tiling.consumers, tiling.depth, tiling.columns
-    count, height, width = len(groups.ends), left.shape[1], right.shape[1]
+    count, height, width = len(groups.counts), left.shape[1], right.shape[1]
     out = pipeline.launch(
         "grouped_outer",
         functools.partial(_Outer, tiling),

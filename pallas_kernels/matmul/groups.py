@@ -27,28 +27,35 @@ class Tiles(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """Each group ends where the next starts, at a multiple of `alignment`. Some may be empty."""
+    """Each group is padded to a multiple of `alignment` rows. Some may be empty."""
 
-    ends: Int32[Array, " groups"]
+    counts: Int32[Array, " groups"]  # of their rows, without the padding
     alignment: int = dataclasses.field(metadata={"static": True})
 
     @property
+    def sizes(self) -> Int32[Array, " groups"]:
+        return cdiv(self.counts, self.alignment) * self.alignment
+
+    @property
+    def ends(self) -> Int32[Array, " groups"]:
+        return short_cumsum(self.sizes)
+
+    @property
     def starts(self) -> Int32[Array, " groups"]:
-        return jnp.pad(self.ends[:-1], (1, 0))
+        return short_cumsum(jnp.pad(self.sizes[:-1], (1, 0)))
 
     def tiles(self, height: int, rows: int) -> Tiles:
         """The groups lie within `rows` rows."""
-        most = rows // height + min(len(self.ends), rows // self.alignment)
+        most = rows // height + min(len(self.counts), rows // self.alignment)
         starts, tile = self.starts, jnp.arange(most, dtype=jnp.int32)[:, None]
-        counts = cdiv(self.ends - starts, height)
-        so_far = short_cumsum(counts)
-        place = tile - (so_far - counts)[None]  # of each tile among those of each group
+        so_far = short_cumsum(cdiv(self.sizes, height))
+        place = tile - jnp.pad(so_far[:-1], (1, 0))[None]  # of each tile among those of each group
 
         def of_own_group(values: Ints) -> Int32[Array, " tiles"]:
             # XLA makes one kernel of these sums, and would make two of a search and a gather.
-            is_own = (place >= 0) & (place < counts[None])
+            is_own = (place >= 0) & (tile < so_far[None])
             return jnp.where(is_own, values, 0).sum(axis=1, dtype=jnp.int32)
 
-        group = jnp.arange(len(counts), dtype=jnp.int32)
+        group = jnp.arange(len(so_far), dtype=jnp.int32)
         fields = group[None], starts[None] + place * height, self.ends[None]
         return Tiles(so_far, *map(of_own_group, fields))

@@ -80,12 +80,12 @@ def grouped_alignment(rows: int, matrices: Float[Array, "groups outputs inputs"]
 
 
 def dispatch(
-    top_k: int, x: Float[Array, "tokens hidden"], choices: Int32[Array, " rows"]
-) -> Float[Array, "rows hidden"]:
-    """The token of each row's choice, or zeros. The caller has asked `grouped_alignment`."""
+    room: int, x: Float[Array, "tokens hidden"], rows: Int32[Array, "tokens top_k"], groups: Groups
+) -> Float[Array, "room hidden"]:
+    """Each token in its rows, and zeros as padding. The caller has asked `grouped_alignment`."""
     from pallas_kernels.matmul.dispatch import run
 
-    return on_own_device(functools.partial(run, top_k), x, choices)
+    return on_own_device(functools.partial(run, room), x, rows, groups)
 
 
 def grouped_matmul(
@@ -113,7 +113,7 @@ def grouped_outer(
 
     gpu, sizes = target.current_target(), (left.shape[1], right.shape[1])
     assert gpu is not None
-    tiling = tuning.choose_outer(len(groups.ends), groups.alignment, *sizes, gpu)
+    tiling = tuning.choose_outer(len(groups.counts), groups.alignment, *sizes, gpu)
     return on_own_device(functools.partial(grouped.outer, tiling), left, right, groups)
 
 

@@ -111,13 +111,13 @@ def _outer_in_xla(left: Rows, right: Rows, groups: Groups) -> Matrices:
         product = matmul(Operands(a.T, b.T), dtype=jnp.float32)
         return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + product, group, 0)
 
-    sums = jnp.zeros((len(groups.ends), left.shape[1], right.shape[1]), jnp.float32)
+    sums = jnp.zeros((len(groups.counts), left.shape[1], right.shape[1]), jnp.float32)
     return _over_tiles(step, sums, left, groups).astype(left.dtype)
 
 
 def _tile_height(x: Rows, groups: Groups) -> int:
     """About a group's, so that there are few tiles and little of them is wasted."""
-    return min(1 << ((len(x) - 1) // len(groups.ends)).bit_length(), _TALLEST_TILE)
+    return min(1 << ((len(x) - 1) // len(groups.counts)).bit_length(), _TALLEST_TILE)
 
 
 def _over_tiles(step: Callable[..., Array], carry: Array, x: Rows, groups: Groups) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 import pallas_kernels
-from pallas_kernels.common.integers import cdiv, locate, short_cumsum
+from pallas_kernels.common.integers import locate
 from pallas_kernels.matmul.groups import Groups
 from pkvjax._sharding import is_on_one_device
 from pkvjax.models.grouped_matmul import Matrices, Rows, grouped_matmul, plain_or_kernel
@@ -69,10 +69,12 @@ class ByExpert(NamedTuple):
     @classmethod
     def sort(cls, experts: Experts, num_experts: int, alignment: int) -> Self:
         """A counting sort, into room enough for the least even choices: none is ever dropped."""
-        is_chosen = experts[:, :, None] == jnp.arange(num_experts, dtype=jnp.int32)[None, None]
-        so_far = jnp.cumsum(is_chosen.any(axis=1), axis=0, dtype=jnp.int32)
-        sizes = cdiv(so_far[-1], alignment) * alignment
-        groups = Groups(short_cumsum(sizes), alignment)
+        each = jnp.arange(num_experts, dtype=jnp.int32)
+        # `so_far` ends in these too, but from it XLA would take more kernels to find the groups.
+        counts = (each[:, None] == experts.ravel()[None]).sum(axis=1, dtype=jnp.int32)
+        groups = Groups(counts, alignment)
+        is_chosen = (experts[:, :, None] == each[None, None]).any(axis=1)
+        so_far = jnp.cumsum(is_chosen, axis=0, dtype=jnp.int32)
         rows = jnp.take_along_axis(groups.starts[None] + so_far - 1, experts, 1, mode="clip")
         # XLA would otherwise work out a choice's row again for each element that it gathers.
         rows, count = jax.lax.optimization_barrier(rows), experts.size
@@ -83,17 +85,15 @@ class ByExpert(NamedTuple):
         )
 
     def dispatch(self, x: Float[Array, "tokens hidden"]) -> Rows:
-        top_k = self.rows.shape[1]
-
-        def plain(x: Array, choices: Array, rows: Array) -> Rows:
+        def plain(x: Array, order: ByExpert) -> Rows:
             # By way of float32, in which a token's gradient is then summed.
-            copies = jnp.repeat(x.astype(jnp.float32), top_k, axis=0).astype(x.dtype)
-            return _permute(copies, choices, rows.ravel())
+            copies = jnp.repeat(x.astype(jnp.float32), order.rows.shape[1], axis=0).astype(x.dtype)
+            return _permute(copies, order.choices, order.rows.ravel())
 
-        def kernel(x: Array, choices: Array, _: Array) -> Rows:
-            return pallas_kernels.dispatch(top_k, x, choices)
+        def kernel(x: Array, order: ByExpert) -> Rows:
+            return pallas_kernels.dispatch(len(order.choices), x, order.rows, order.groups)
 
-        return plain_or_kernel(plain, kernel, self.groups.alignment, x, self.choices, self.rows)
+        return plain_or_kernel(plain, kernel, self.groups.alignment, x, self)
 
     def multiply(self, x: Rows, matrices: Matrices, activation: Activation | None = None) -> Rows:
         return grouped_matmul(x, matrices, self.groups, activation)

@@ -124,6 +124,33 @@ def test_kernels_against_float64(backend, case):
 
 
 @needs_kernels
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        pytest.param("hopper", "deepseek", marks=pytest.mark.gpu),
+        pytest.param("hopper", "all-to-the-same", marks=pytest.mark.gpu),
+        pytest.param("interpret", "idle-experts", marks=pytest.mark.slow),
+    ],
+)
+def test_the_kernel_fills_the_padding_with_zeros(backend, case):
+    """The gradient of the matrices sums over it, even where the tokens need no gradient."""
+    (x, _, down), experts, _ = make(case)
+
+    def dispatch(x, experts):
+        order = arrange(experts, down, use_kernels=True)
+        return order.dispatch(x), order
+
+    with kernels(backend):
+        # Another order is left in freed memory, where rows that are not written would show it.
+        jax.block_until_ready(jax.jit(dispatch)(x, (experts + 1) % len(down)))
+        found, order = jax.jit(dispatch)(x, experts)
+    want = np.zeros((order.groups.ends[-1], x.shape[1]), x.dtype)
+    want[np.asarray(order.rows)] = x[:, None]
+    assert order.groups.alignment > 1 and len(want) > experts.size
+    np.testing.assert_array_equal(np.asarray(found)[: len(want)], want)
+
+
+@needs_kernels
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["qwen-decode", "qwen-prefill"])
 def test_the_bits_repeat_and_nan_stays_with_its_token(case):
