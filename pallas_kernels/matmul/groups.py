@@ -42,6 +42,7 @@ class Groups:
 
     @property
     def starts(self) -> Int32[Array, " groups"]:
+        # XLA makes this sum in the kernel of `ends`. Deriving it from `ends` would take another.
         return short_cumsum(jnp.pad(self.sizes[:-1], (1, 0)))
 
     def tiles(self, height: int, rows: int) -> Tiles:
