@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NoReturn
 
 from pkvjax.cli.output import write
@@ -52,6 +52,9 @@ def _run(args: argparse.Namespace) -> None:
     job = pool.submit(_work, args)
     pool.shutdown(wait=False)
     try:
+        # A signal that goes to another thread does not wake this one, which has to handle it.
+        while not job.done():
+            wait([job], timeout=0.1)
         job.result()
     except KeyboardInterrupt:
         if job.done():

@@ -185,13 +185,16 @@ def test_json_has_no_nan(capsys):
 
 
 ENDLESS = """
-import signal, sys, jax
+import signal, sys, time, jax
 from pkvjax.cli import generate, main
 
 def search(args):
     endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, jax.numpy.cos, x))
     compiled = endless.lower(1.0).compile()
     print("running", flush=True)
+    if sys.argv[1] == "worker":
+        time.sleep(0.5)  # for the main thread to fall asleep
+        signal.raise_signal(signal.SIGINT)
     jax.device_get(compiled(1.0))
 
 # A shell's background job inherits a SIGINT that is ignored.
@@ -202,12 +205,15 @@ sys.exit(main(["generate", "Hi"]))
 
 
 @pytest.mark.slow
-def test_ctrl_c_does_not_wait_for_a_computation():
+@pytest.mark.parametrize("receiver", ["process", "worker"])
+def test_ctrl_c_does_not_wait_for_a_computation(receiver):
+    """The system may give a process's signal to any of its threads."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", ENDLESS], **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", ENDLESS, receiver], **pipes) as process:
         try:
             assert process.stdout.readline() == "running\n"
-            process.send_signal(signal.SIGINT)
+            if receiver == "process":
+                process.send_signal(signal.SIGINT)
             assert process.wait(timeout=120) == 130
             assert process.stderr.read().endswith("pkvjax: interrupted\n")
         finally:
