@@ -1,7 +1,10 @@
 """Checkpoints that are wrong, or unusual."""
 
 import json
-import resource
+import re
+import subprocess
+import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +13,24 @@ import pytest
 
 from pkvjax import LLM, CacheSpec, CausalLM, KVCache
 from pkvjax.engine.loading import load
-from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import end_tokens
 from tests.models import tiny
 from tests.models.driving import new_cache
 
 UP = "model.layers.1.mlp.up_proj.weight"
+OPEN_WITH_NO_DESCRIPTORS = """
+import pathlib, resource, sys
+from pkvjax.hub.checkpoint import Checkpoint
+
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+try:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    Checkpoint(pathlib.Path(sys.argv[1]))
+except OSError as error:
+    print(error)
+finally:
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+"""
 
 
 @pytest.mark.parametrize(
@@ -39,15 +54,13 @@ def test_a_config_that_cannot_run_these_weights(changes, named, tmp_path):
 
 
 def test_weights_that_cannot_be_opened_give_the_real_reason(tmp_path):
-    """Permissions do not stop root, so this runs out of file descriptors."""
-    tiny.save(tmp_path, "qwen3")
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with pytest.raises(OSError, match=r"Too many open files.*model\.safetensors"):
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
-            Checkpoint(tmp_path)
-        finally:
-            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    """Permissions do not stop root, so this runs out of file descriptors.
+
+    That needs a process of its own: the limit holds for every thread, CUDA's included.
+    """
+    command = [sys.executable, "-c", OPEN_WITH_NO_DESCRIPTORS, tiny.save(tmp_path, "qwen3")]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert re.search(r"Too many open files.*model\.safetensors", result.stdout)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +167,8 @@ def test_large_key_biases_warn_once_of_an_fp8_cache(tmp_path, recwarn):
         cache = KVCache.create(model.spec, num_pages=1, max_seqs=1, max_seq_len=4, dtype=dtype)
         jax.eval_shape(lambda model, cache: model([1], *cache.extend([1])), model, cache)
 
+    # A GPU warns that float32 runs on XLA, unless an earlier test has heard it.
+    warnings.filterwarnings("ignore", "paged_attention is using its slower")
     weights = tiny.tensors("qwen2")
     usual = CausalLM.from_pretrained(tiny.save(tmp_path / "usual", "qwen2"))
     weights["model.layers.1.self_attn.k_proj.bias"][-1] = -168
