@@ -8,6 +8,8 @@ from pathlib import Path
 
 # Several pytest workers share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Nothing is read from the user's cache of programs, or left in it.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 if importlib.util.find_spec("jax_plugins") is None:
     # Compiling takes most of the suite's time. The flag would reach a GPU's compiler too.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.getenv("XLA_FLAGS", "")

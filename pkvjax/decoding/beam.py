@@ -13,7 +13,8 @@ from pkvjax._sharding import varying_alike
 from pkvjax.cache.failure import Reason
 from pkvjax.cache.kv_cache import KVCache, failed, noting, rearranged, states_of, with_states
 from pkvjax.decoding.prompts import MAX_BATCH_TOKENS, Arguments
-from pkvjax.decoding.sampler import check_logits, first_fault, suppress, top_k
+from pkvjax.decoding.sampler import check_logits, first_fault, suppress
+from pkvjax.ops.top_k import top_k
 
 
 class Beams(NamedTuple):

@@ -19,6 +19,9 @@ from pkvjax.cache.failure import Failure, Reason
 from pkvjax.decoding.sampling import PENALTIES, Logits, LogitsProcessor, Sampling, is_greedy
 from pkvjax.hub.generation_config import NOTHING_SUPPRESSED, Suppressed
 from pkvjax.ops.sums import GROUP_SIZE, by_group, group_sums, grouped, logsumexp, row_sums
+from pkvjax.ops.top_k import top_k
+
+RANKED_AT_ONCE = 64  # tokens; few requests have a larger `top_k`
 
 _PerRow = Float[Array, " rows"]
 _Ids = Int[Array, " rows"]
@@ -38,7 +41,6 @@ class RowOptions:
     presence_penalty: _PerRow | None = None
     frequency_penalty: _PerRow | None = None
     process_logits: LogitsProcessor | None = None
-    max_top_k: int = dataclasses.field(default=0, metadata={"static": True})
     suppressed: Suppressed = dataclasses.field(
         default=NOTHING_SUPPRESSED, metadata={"static": True}
     )
@@ -55,7 +57,7 @@ class RowOptions:
             if (value := getattr(sampling, name)) is not None
         }
         if top_k := min(sampling.top_k or 0, 2**30):
-            fields |= {"top_k": jnp.full(rows, top_k, jnp.int32), "max_top_k": top_k}
+            fields["top_k"] = jnp.full(rows, top_k, jnp.int32)
         return cls(**fields, process_logits=sampling.process_logits, suppressed=suppressed)
 
 
@@ -179,6 +181,33 @@ class _Cutoff(NamedTuple):
     score: _PerRow
     token: _Ids
 
+    def keeps(self, scores: Float[Array, "rows *tokens"], ids: Array) -> Bool[Array, "rows ..."]:
+        score, token = (x.reshape(-1, *[1] * (scores.ndim - 1)) for x in self)
+        return (scores > score) | ((scores == score) & (ids <= token))
+
+
+def _kth_best(scores: Logits, k: _Ids) -> _Cutoff:
+    """Each row's `k`-th token, or a cutoff that keeps all where `k` is 0.
+
+    It takes the tokens a round at a time, so that one program serves for any `k`.
+    """
+    rows, n = scores.shape
+    ids, at_once = jnp.arange(n, dtype=jnp.int32)[None], min(RANKED_AT_ONCE, n)
+    k = jnp.where(k < n, k, 0)
+
+    def next_round(state: tuple[_Ids, _Cutoff]) -> tuple[_Ids, _Cutoff]:
+        left, cutoff = state
+        # `top_k` puts -0.0 behind 0.0, where the cutoff would see a tie.
+        rest = jnp.where(cutoff.keeps(scores, ids), -jnp.inf, jnp.where(scores == 0, 0, scores))
+        last = jnp.minimum(left, at_once) - 1
+        found = (_pick(each, last) for each in top_k(rest, at_once))
+        later = (jnp.where(left > 0, *pair) for pair in zip(found, cutoff, strict=True))
+        return left - at_once, _Cutoff(*later)
+
+    none = _Cutoff(jnp.where(k > 0, jnp.float32(jnp.inf), -jnp.inf), jnp.full(rows, -1, jnp.int32))
+    start = varying_alike((k, none), scores)
+    return jax.lax.while_loop(lambda state: (state[0] > 0).any(), next_round, start)[1]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Distribution:
@@ -207,8 +236,7 @@ class _Distribution:
                 numbers[:, :, None] * GROUP_SIZE
                 + jnp.arange(GROUP_SIZE, dtype=jnp.int32)[None, None]
             )
-            score, token = (x[:, None, None] for x in self.cutoff)
-            weights = jnp.where((scores > score) | ((scores == score) & (ids <= token)), weights, 0)
+            weights = jnp.where(self.cutoff.keeps(scores, ids), weights, 0)
         if self.min_p is not None:
             weights = jnp.where(weights >= jnp.minimum(self.min_p, 1)[:, None, None], weights, 0)
         return weights
@@ -242,12 +270,7 @@ class _Distribution:
         scores = self.groups.reshape(len(self.groups), -1)
         in_top_k = self
         if options.top_k is not None:
-            # A sort puts -0.0 behind 0.0, where the cutoff would see a tie.
-            unsigned = jnp.where(scores == 0, 0, scores)
-            values, ids = top_k(unsigned, min(options.max_top_k, scores.shape[1]))
-            last = options.top_k - 1
-            score = jnp.where(options.top_k > 0, _pick(values, last), -jnp.inf)
-            in_top_k = dataclasses.replace(self, cutoff=_Cutoff(score, _pick(ids, last)))
+            in_top_k = dataclasses.replace(self, cutoff=_kth_best(scores, options.top_k))
         kept = dataclasses.replace(in_top_k, min_p=options.min_p)
         if (top_p := options.top_p) is None:
             return kept.draw(0)
@@ -269,24 +292,6 @@ class _Distribution:
         # NaN scores have no ranking, so such a row might never run out of tokens ahead.
         start = varying_alike((jnp.int32(1), kept.draw(0), (top_p < 1) & ~jnp.isnan(self.best)))
         return jax.lax.while_loop(goes_on, retry, start)[1]
-
-
-def top_k(values: Float[Array, "rows n"], k: int) -> tuple[Array, Array]:
-    """`jax.lax.top_k`, which a GPU may do by sorting everything, on a few groups of each row.
-
-    The `k` largest values all lie in the `k` groups with the largest maxima.
-    """
-    rows, n = values.shape
-    # With groups of about sqrt(n / k) there are as many maxima to sort as finalists.
-    size = 1 << ((n // k).bit_length() // 2)
-    if size < 4:
-        return jax.lax.top_k(values, k)
-    groups = grouped(values, size)
-    # In the order of their ids, so that ties still go to the lowest.
-    best = jnp.sort(jax.lax.top_k(groups.max(axis=2), k)[1], axis=1)
-    finalists = jnp.take_along_axis(groups, best[:, :, None], axis=1).reshape(rows, -1)
-    found, places = jax.lax.top_k(finalists, k)
-    return found, jnp.take_along_axis(best, places // size, axis=1) * size + places % size
 
 
 def _argmax(values: Float[Array, "rows n"]) -> _Ids:

@@ -1,31 +1,44 @@
-"""The sampling options of many requests, as one step's sampler takes them.
+"""One sampler for the rows of a step, whatever their options.
 
-Numbers travel with each row, so they never compile anything. What is compiled depends only on
-which kinds of option some row of the step uses.
+Numbers travel with each row, and the device sees from them which work it can skip. So no option
+compiles anything, except a user's `process_logits` and very many `top_logprobs`.
 """
 
+import functools
+import operator
 import struct
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
-from pkvjax.decoding.model import FlatModel
-from pkvjax.decoding.sampler import RowOptions
-from pkvjax.decoding.sampling import PENALTIES, Sampling
+from pkvjax.decoding.sampler import (
+    RANKED_AT_ONCE,
+    Draw,
+    History,
+    RowOptions,
+    Tally,
+    check_logits,
+    sample,
+)
+from pkvjax.decoding.sampling import PENALTIES, Logits, Sampling
 from pkvjax.engine.buckets import padded
 from pkvjax.engine.processors import Processors
 from pkvjax.engine.sequence import Request, Sequence
 from pkvjax.hub.generation_config import Suppressed
+from pkvjax.ops.top_k import top_k
+
+# In a step's tokens this stands for the row's last token, and as that, for a row that has ended.
+NO_TOKEN = -1
 
 # With the value that has no effect.
 _NUMBERS = {"temperature": 0, "top_p": 1, "min_p": 0} | dict(zip(PENALTIES, (1, 0, 0), strict=True))
 # The device stops a row at this many end tokens, to save work. The host sees to them all.
 _MAX_ENDS = 8
-_LAYOUT = struct.Struct(f"<8s2i{len(_NUMBERS)}f{_MAX_ENDS}i")
+_LAYOUT = struct.Struct(f"<8s3i{len(_NUMBERS)}f{_MAX_ENDS}i")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -39,35 +52,28 @@ def pack_settings(request: Request, key: bytes) -> bytes:
         for name, neutral in _NUMBERS.items()
     ]
     ends = (sorted(request.eos_ids) + [-1] * _MAX_ENDS)[:_MAX_ENDS]
-    return _LAYOUT.pack(key, len(request.prompt), min(sampling.top_k or 0, 2**30), *numbers, *ends)
+    counts = len(request.prompt), request.top_logprobs, min(sampling.top_k or 0, 2**30)
+    return _LAYOUT.pack(key, *counts, *numbers, *ends)
 
 
 NO_SETTINGS = pack_settings(Request("", np.zeros(0, np.int32), 0, Sampling(), frozenset(), 0), b"")
 
 
 class Kind(NamedTuple):
-    """The options that a sampler is compiled for."""
+    """What a sampler is compiled for."""
 
-    truncates: bool
-    max_top_k: int
-    penalises: bool
-    top_logprobs: int
     order_free: bool
     suppressed: Suppressed
+    top_logprobs: int = RANKED_AT_ONCE  # the most
 
-    @classmethod
-    def of(cls, requests: Iterable[Request], vocab_size: int, model: FlatModel) -> "Kind":
-        samplings = {id(request.sampling): request.sampling for request in requests}.values()
-        top_k = max(sampling.top_k or 0 for sampling in samplings)
-        top_logprobs = max(request.top_logprobs for request in requests)
-        return cls(
-            any(sampling.top_p is not None or sampling.min_p is not None for sampling in samplings),
-            top_k and padded(top_k, 256, vocab_size),
-            any(map(_has_penalty, samplings)),
-            top_logprobs and padded(top_logprobs, 32, vocab_size),
-            model.batch_invariant,
-            model.suppressed,
-        )
+
+class Drawing(NamedTuple):
+    """What the sampler makes of one step's logits."""
+
+    tokens: Int[Array, " rows"]  # that each row goes on with, or NO_TOKEN
+    result: Int[Array, "rows 2"]  # the token, or NO_TOKEN less a fault; its log-probability's bits
+    top: Int[Array, "rows fields"]  # the likeliest tokens, and then the bits of theirs
+    tally: Tally
 
 
 class Settings(NamedTuple):
@@ -75,28 +81,74 @@ class Settings(NamedTuple):
 
     keys: Array
     prompt_lens: Int[Array, " rows"]
+    top_logprobs: Int[Array, " rows"]
     options: RowOptions
     eos_ids: Int[Array, "rows ends"]
 
     @classmethod
-    def unpack(
-        cls, words: Int[Array, "rows words"], kind: Kind, processors: Processors | None
-    ) -> "Settings":
+    def unpack(cls, words: Int[Array, "rows words"]) -> "Settings":
         keys = jax.random.wrap_key_data(words[:, :2].view(jnp.uint32), impl="threefry2x32")
-        used = ["temperature", *("top_p", "min_p") * kind.truncates, *PENALTIES * kind.penalises]
-        fields: dict[str, Any] = {
-            name: words[:, column].view(jnp.float32)
-            for column, name in enumerate(_NUMBERS, start=4)
-            if name in used
-        }
-        if kind.max_top_k:
-            fields |= {"top_k": words[:, 3], "max_top_k": kind.max_top_k}
-        options = RowOptions(**fields, process_logits=processors, suppressed=kind.suppressed)
-        return cls(keys, cls.prompt_lens_of(words), options, words[:, -_MAX_ENDS:])
+        prompt_lens, top_logprobs, ranks = words[:, 2:5].T
+        numbers = words[:, 5:-_MAX_ENDS].view(jnp.float32).T
+        fields: dict[str, Any] = dict(zip(_NUMBERS, numbers, strict=True))
+        options = RowOptions(**fields, top_k=ranks)
+        return cls(keys, prompt_lens, top_logprobs, options, words[:, -_MAX_ENDS:])
 
-    @staticmethod
-    def prompt_lens_of(words: Int[Array, "rows words"]) -> Int[Array, " rows"]:
-        return words[:, 2]
+    @property
+    def need_more_than_a_temperature(self) -> Bool[Array, " rows"]:
+        neutral = _NUMBERS | {"top_k": 0}
+        used = [getattr(self.options, x) != neutral[x] for x in neutral if x != "temperature"]
+        return functools.reduce(operator.or_, used, self.top_logprobs > 0)
+
+
+def draw(
+    kind: Kind,
+    logits: Logits,
+    settings: Settings,
+    ids: Int[Array, " rows"],
+    kv_lens: Int[Array, " rows"],
+    tally: Tally,
+    processors: Processors | None = None,
+    outputs: Int[Array, "rows length"] | None = None,
+) -> Drawing:
+    """`ids` are the rows' places in `tally`, and lie past its end for those that draw nothing."""
+    rows, width = logits.shape
+    most, nothing = min(kind.top_logprobs, width), jnp.zeros((rows, 0), jnp.int32)
+    lengths = jnp.maximum(kv_lens - settings.prompt_lens, 0)
+    history = History(nothing, settings.prompt_lens, nothing, lengths)
+    history = history if outputs is None else history._replace(tokens=outputs)
+    no_top, draws = jnp.zeros((rows, 2 * most), jnp.int32), ids < len(tally)
+
+    def likeliest() -> Array:
+        top_logits, tokens = top_k(logits, most)
+        log_total, _ = check_logits(logits, kind.order_free)
+        return jnp.concatenate([tokens, (top_logits - log_total[:, None]).view(jnp.int32)], axis=1)
+
+    def plainly() -> tuple[Draw, Array]:
+        options = RowOptions(settings.options.temperature, suppressed=kind.suppressed)
+        return sample(logits, options, settings.keys, history, kind.order_free), no_top
+
+    def with_every_option() -> tuple[Draw, Array]:
+        options = replace(settings.options, process_logits=processors, suppressed=kind.suppressed)
+        counted = history._replace(tally=jnp.take(tally, ids, axis=0, mode="clip"))
+        wants_top = (draws & (settings.top_logprobs > 0)).any()
+        top = jax.lax.cond(wants_top, likeliest, lambda: no_top)
+        return sample(logits, options, settings.keys, counted, kind.order_free), top
+
+    if processors is None:
+        needs_more = (draws & settings.need_more_than_a_temperature).any()
+        (token, logprob, fault), top = jax.lax.cond(needs_more, with_every_option, plainly)
+    else:
+        (token, logprob, fault), top = with_every_option()
+    ends = (fault != 0) | (token[:, None] == settings.eos_ids).any(axis=1)
+    result = jnp.stack([jnp.where(fault == 0, token, NO_TOKEN - fault), logprob.view(jnp.int32)], 1)
+    tally = tally.at[ids, token].add(2, mode="drop")
+    return Drawing(jnp.where(ends, NO_TOKEN, token), result, top, tally)
+
+
+def needs_own_sampler(request: Request) -> bool:
+    """Whether its tokens are drawn by a program that is compiled apart from the model."""
+    return request.sampling.process_logits is not None or request.top_logprobs > RANKED_AT_ONCE
 
 
 def device_sees_ends(request: Request) -> bool:
@@ -104,37 +156,26 @@ def device_sees_ends(request: Request) -> bool:
     return len(request.eos_ids) <= _MAX_ENDS and not request.has_stop_strings
 
 
-def _needs_history(request: Request) -> bool:
-    """Whether its sampler must be given the tokens so far."""
-    return request.sampling.process_logits is not None or _has_penalty(request.sampling)
-
-
-def _has_penalty(sampling: Sampling) -> bool:
-    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-    return penalties != (None, None, None)
+def tally_entries(sequence: Sequence) -> Int[np.ndarray, "3 entries"] | None:
+    """The row, the tokens and the amounts of its tally as it starts. None without a penalty."""
+    sampling = sequence.request.sampling
+    if all(getattr(sampling, name) is None for name in PENALTIES):
+        return None
+    prompt = () if sampling.repetition_penalty is None else np.unique(sequence.request.prompt)
+    tokens = np.concatenate([prompt, sequence.tokens])
+    amounts = np.repeat([1, 2], [len(prompt), len(sequence.tokens)])
+    return np.array([np.full(len(tokens), sequence.row), tokens, amounts], np.int32)
 
 
 def history_width(length: int, max_seq_len: int) -> int:
     return padded(length, 1024, max_seq_len)
 
 
-def pack_history(sequences: list[Sequence], rows: int, max_seq_len: int) -> tuple[Any, Any]:
-    """The right-padded prompts and outputs of the rows that need them. Either may have no width."""
-
-    def table(lines: dict[int, Any], longest: int) -> np.ndarray:
-        array = np.zeros((rows, history_width(longest, max_seq_len) if lines else 0), np.int32)
-        for row, line in lines.items():
-            array[row, : len(line)] = line
-        return array
-
-    needy = {row: s for row, s in enumerate(sequences) if _needs_history(s.request)}
-    prompts = {
-        row: s.request.prompt
-        for row, s in needy.items()
-        if s.request.sampling.repetition_penalty is not None
-    }
-    longest_output = max((s.request.max_new_tokens for s in needy.values()), default=0)
-    return (
-        table(prompts, max(map(len, prompts.values()), default=0)),
-        table({row: sequence.tokens for row, sequence in needy.items()}, longest_output),
-    )
+def pack_outputs(sequences: list[Sequence], rows: int, max_seq_len: int) -> Int[np.ndarray, "_ _"]:
+    """The right-padded outputs of the rows that have a `process_logits`."""
+    needy = {row: s for row, s in enumerate(sequences) if s.request.processor is not None}
+    longest = max((s.request.max_new_tokens for s in needy.values()), default=0)
+    outputs = np.zeros((rows, longest and history_width(longest, max_seq_len)), np.int32)
+    for row, sequence in needy.items():
+        outputs[row, : len(sequence.tokens)] = sequence.tokens
+    return outputs

@@ -24,8 +24,12 @@ class Shape(NamedTuple):
     tokens: int
     max_q_len: int
 
+    @property
+    def is_decode(self) -> bool:
+        return self.max_q_len == 1
+
     def __str__(self) -> str:
-        if self.max_q_len == 1:
+        if self.is_decode:
             return f"decode of {self.rows} row{'s' * (self.rows > 1)}"
         return f"prefill of {self.tokens} tokens"
 

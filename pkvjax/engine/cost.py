@@ -92,11 +92,6 @@ class Cost:
         return min(max(int(_LOOP_SECONDS / seconds), 1), MAX_LOOP_STEPS)
 
     @property
-    def loop_pays(self) -> bool:
-        """Whether any dispatch could have several steps."""
-        return self.loop_steps(1, 0, 0) > 1
-
-    @property
     def step_tokens(self) -> int:
         """The budget of a step: a power of two, and never less than on a CPU."""
         tokens = self.most_tokens

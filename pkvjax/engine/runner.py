@@ -2,42 +2,37 @@
 
 import contextlib
 import dataclasses
-import gc
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jaxtyping import Array, Int
 
 from pkvjax.cache.failure import Failure
 from pkvjax.cache.host_table import HostTable
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.pools import Layers
 from pkvjax.decoding.model import FlatModel
-from pkvjax.engine import steps
-from pkvjax.engine.batched_sampling import Kind, pack_history
-from pkvjax.engine.cost import MAX_LOOP_STEPS
+from pkvjax.decoding.sampling import Logits
+from pkvjax.engine import programs, steps
+from pkvjax.engine.batched_sampling import Kind, needs_own_sampler, pack_outputs, tally_entries
+from pkvjax.engine.buckets import Shape, padded
 from pkvjax.engine.processors import Processors
 from pkvjax.engine.progress import Progress
-from pkvjax.engine.scheduler import Scheduler, Step
+from pkvjax.engine.scheduler import Feed, Scheduler, Step
+from pkvjax.engine.sequence import Sequence
 
-_CHANGES_AT_ONCE = 4096
+_ENTRIES_AT_ONCE = 4096
 
 
 @dataclasses.dataclass
 class _State:
     layers: Layers
     block_tables: list[steps.BlockTables]
-    last: steps.LastTokens
-    recent: Array | None = None  # of `steps.Seen`, once there has been a penalty
-
-
-class _Program(NamedTuple):
-    function: Any  # jitted
-    static: tuple[Any, ...]  # its first arguments
+    drawings: steps.Drawings
 
 
 class Outcome(NamedTuple):
@@ -50,11 +45,12 @@ class Outcome(NamedTuple):
 class Runner:
     """Dispatches steps, and never waits for one. It makes the pools when they are needed."""
 
-    def __init__(
-        self, cache_shape: steps.CacheShape, vocab_size: int, new_cache: Callable[[], KVCache]
-    ) -> None:
-        self.cache_shape, self._vocab_size, self._new_cache = cache_shape, vocab_size, new_cache
-        self._compiled: set[_Program] = set()
+    def __init__(self, cache_shape: steps.CacheShape, new_cache: Callable[[], KVCache]) -> None:
+        self.cache_shape, self._new_cache = cache_shape, new_cache
+        self._max_seqs = cache_shape.sizes[0].max_seqs
+        # The model's by their shapes, and the sampler's by its rows.
+        self._programs: dict[Shape | int, programs.Compiling] = {}
+        self._compiled_for = jax.tree.structure(None)  # what is static about the model
         self._used: set[Hashable] = set()
         self._held: _State | None = None
 
@@ -65,7 +61,9 @@ class Runner:
             # `jit` compiles again if an argument becomes tied to its device, so all start so.
             cache = jax.device_put(cache, jax.tree.map(lambda x: x.sharding, cache), may_alias=True)
             block_tables = [table.block_tables for table in cache._tables]
-            self._held = _State(cache.layers, block_tables, cache.lengths)
+            shape = self._max_seqs, self.cache_shape.vocab_size
+            tally = jnp.zeros(shape, jnp.int32, device=_repeated(cache.lengths))
+            self._held = _State(cache.layers, block_tables, steps.Drawings(cache.lengths, tally))
         return self._held
 
     def _arrays(self) -> list[Array]:
@@ -83,15 +81,13 @@ class Runner:
 
     def forget_programs(self) -> None:
         """For a model of another structure, whose steps are yet to be compiled."""
-        self._compiled.clear()
+        self._programs.clear()
         self._used.clear()
 
     def cache(self, tables: list[HostTable]) -> KVCache:
         """The pools with the scheduler's tables, as one cache."""
         state = self.allocate()
-        sharding = state.last.sharding
-        if isinstance(sharding, NamedSharding):  # repeated on the mesh, for arrays of any rank
-            sharding = sharding.update(spec=PartitionSpec())
+        sharding = _repeated(state.drawings.last)
         snapshot = jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
             tuple(table.snapshot() for table in tables),
@@ -105,109 +101,137 @@ class Runner:
 
         Call that after reading the tokens of the step before, which the sampler may need.
         """
-        sizes, state, shape = self.cache_shape.sizes[0], self.allocate(), step.shape
+        state, shape = self.allocate(), step.shape
+        self._send_changes(scheduler, progress)
+        self._compile(shape, model, scheduler, progress)
+        is_drawn = step.loops and not any(needs_own_sampler(x.sequence.request) for x in step.feeds)
+        feeds = steps.pack_feeds(step.feeds, shape.rows, self._max_seqs, may_draw=is_drawn)
+        packed = np.concatenate([feeds, steps.pack_tokens(step)])
+        outputs = self._run(shape, progress, *self._arguments(shape, model, packed))
+        state.layers, failure, logits = outputs[:3]
+        if step.loops:
+            state.drawings, result = outputs[3:]
+        if is_drawn:
+            outcome = Outcome(_fetched(result, step.feeds), failure)
+            return lambda: outcome
+        return lambda: Outcome(self._draw(logits, step.feeds, model, progress), failure)
+
+    def _draw(
+        self, logits: Logits, feeds: list[Feed], model: FlatModel, progress: Progress
+    ) -> steps.Result:
+        state, rows, sequences = self.allocate(), len(logits), [feed.sequence for feed in feeds]
+        requests = [sequence.request for sequence in sequences]
+        arguments = logits, state.drawings, steps.pack_feeds(feeds, rows, self._max_seqs)
+        if not any(map(needs_own_sampler, requests)):
+            state.drawings, result = self._run(rows, progress, *arguments)
+            return _fetched(result, feeds)
+        kind, most = _kind(model), max(request.top_logprobs for request in requests)
+        kind = kind._replace(top_logprobs=padded(most, kind.top_logprobs, logits.shape[1]))
+        outputs = pack_outputs(sequences, rows, self.cache_shape.sizes[0].max_seq_len)
+        processors = Processors.of(requests, rows)
+        layout = processors and processors.layout
+        with self._first_use(hash((kind, outputs.shape, layout)), progress):
+            state.drawings, result = steps.own_draw(layout)(kind, *arguments, processors, outputs)
+        return _fetched(result, feeds)
+
+    def _arguments(self, shape: Shape, model: FlatModel, packed: np.ndarray) -> tuple[Any, ...]:
+        state = self.allocate()
+        drawings = state.drawings if shape.is_decode else state.drawings.last
+        return model, state.layers, state.block_tables, drawings, packed
+
+    def _run(self, name: Shape | int, progress: Progress, *arguments: Any) -> Any:
+        with self._first_use(name, progress, str(name) if isinstance(name, Shape) else "sampler"):
+            try:
+                program = programs.result_of(self._programs[name])
+            except jax.errors.JaxRuntimeError:
+                self.forget_programs()  # so that the next call tries again
+                raise
+            return program(*arguments)
+
+    def _compile(
+        self, shape: Shape, model: FlatModel, scheduler: Scheduler, progress: Progress
+    ) -> None:
+        """Starts to compile a new shape, and those that will probably follow it."""
+        if (static := jax.tree.structure(model)) != self._compiled_for:
+            self.forget_programs()
+            self._compiled_for = static
+        if shape in self._programs:
+            return
+        shapes = [
+            x for x in dict.fromkeys([shape, *scheduler.forecast()]) if x not in self._programs
+        ]
+        state, kind = self.allocate(), _kind(model)
+        jax.block_until_ready(self._arrays())
+        with progress.compiling(", ".join(map(str, shapes))), programs.collecting_once():
+            for each in shapes:
+                feeds = steps.pack_feeds([], each.rows, self._max_seqs)
+                packed = np.concatenate([feeds, np.zeros(each.tokens, np.int32)])
+                sizes = self.cache_shape, each, *[kind] * each.is_decode
+                program = steps.decode_loop if each.is_decode else steps.forward
+                future, types = program.start(*sizes, *self._arguments(each, model, packed))
+                if not each.is_decode and each.rows not in self._programs:
+                    logits = types[2].update(sharding=state.drawings.tally.sharding)
+                    self._programs[each.rows], _ = steps.draw.start(
+                        kind, logits, state.drawings, feeds
+                    )
+                self._programs[each] = future
+
+    def _send_changes(self, scheduler: Scheduler, progress: Progress) -> None:
+        """Tells the device what the scheduler has done since the last step."""
+        state = self.allocate()
         for index, table in enumerate(scheduler.tables):
-            self._send_changes(index, table, progress)
+            for some in _in_pieces(table.take_changes(), state.block_tables[index].size):
+                with self._first_use("changes", progress):
+                    state.block_tables[index] = steps.set_entries(state.block_tables[index], some)
         for pairs in steps.in_batches(scheduler.take_copies()):
             with self._first_use(("states", pairs.shape), progress):
                 state.layers = steps.copy_state(self.cache_shape.layout, state.layers, pairs)
-        if (program := self._program(step, model)) not in self._compiled:
-            self._compile([step, *scheduler.forecast()], model, progress)
-        arguments = self._arguments(program, step, model, progress)
-        with self._first_use(program, progress):
-            state.layers, failure, *outputs = program.function(*arguments)
-        if step.loops:
-            state.last, result, seen = outputs
-            state.recent = state.recent if seen is None else seen.recent
-            result.copy_to_host_async()
-            return lambda: Outcome(result, failure)
-        sequences = [feed.sequence for feed in step.feeds]
-        requests = [sequence.request for sequence in sequences]
-        kind, (logits, feeds) = self._kind(step, model), outputs
+        self._start_tallies(scheduler.take_started(), progress)
 
-        def draw() -> Outcome:
-            history = pack_history(sequences, shape.rows, sizes.max_seq_len)
-            processors = Processors.of(requests, shape.rows)
-            layout = processors and processors.layout
-            function = steps.draw_for(layout) if layout else steps.draw
-            with self._first_use(hash((kind, *(x.shape for x in history), layout)), progress):
-                state.last, result = function(kind, logits, feeds, state.last, *history, processors)
-            result.copy_to_host_async()
-            return Outcome(result, failure)
-
-        return draw
-
-    def _kind(self, step: Step, model: FlatModel) -> Kind:
-        requests = [feed.sequence.request for feed in step.feeds]
-        return Kind.of(requests, self._vocab_size, model)
-
-    def _program(self, step: Step, model: FlatModel) -> _Program:
-        if not step.loops:
-            return _Program(steps.forward, (self.cache_shape, step.shape))
-        return _Program(steps.decode_loop, (self.cache_shape, step.shape, self._kind(step, model)))
-
-    def _arguments(
-        self, program: _Program, step: Step, model: FlatModel, progress: Progress
-    ) -> tuple[Any, ...]:
-        state, packed = self.allocate(), steps.pack(step, self.cache_shape.sizes[0].max_seqs)
-        usual = *program.static, model, state.layers, state.block_tables, state.last, packed
-        if not step.loops:
-            return usual
-        *_, kind = program.static
-        return *usual, self._seen(step, packed, progress) if kind.penalises else None
-
-    def _seen(self, step: Step, packed: np.ndarray, progress: Progress) -> steps.Seen:
-        state, rows, sequences = self.allocate(), step.shape.rows, [x.sequence for x in step.feeds]
-        history = pack_history(sequences, rows, self.cache_shape.sizes[0].max_seq_len)
-        known = np.array(
-            [len(s.tokens) for s in sequences] + [0] * (rows - len(sequences)), np.int32
-        )
-        with self._first_use(("tally", *(x.shape for x in history)), progress):
-            if state.recent is None:
-                state.recent = 0 * state.last[:, None].repeat(MAX_LOOP_STEPS, axis=1)
-            arrays = packed, state.recent, known, *history
-            tally = steps.tally_before_loop(step.shape, self._vocab_size, *arrays)
-        return steps.Seen(tally, state.recent)
-
-    def _compile(self, wanted: list[Step], model: FlatModel, progress: Progress) -> None:
-        """Compiles the model for several steps at once. Only tracing needs Python's lock."""
-        programs = {self._program(step, model): step._replace(feeds=[]) for step in wanted}
-        programs = {each: step for each, step in programs.items() if each not in self._compiled}
-        arguments = {
-            each: self._arguments(each, programs[each], model, progress) for each in programs
-        }
-        jax.block_until_ready(self._arrays())
-        with progress.compiling(", ".join(str(step.shape) for step in programs.values())):
-            pool = ThreadPoolExecutor(len(programs))
-            futures = [
-                pool.submit(each.function.trace(*arguments[each]).lower().compile)
-                for each in programs
-            ]
-            pool.shutdown(wait=False)  # so that an interrupt need not wait for them
-            for future in futures:
-                # A signal that goes to another thread does not wake this one, which must handle it.
-                while not future.done():
-                    wait([future], timeout=0.1)
-                future.result()
-            # Tracing leaves so many objects that collecting them later would stall the steps.
-            gc.collect()
-        self._compiled.update(programs)
-
-    def _send_changes(self, index: int, table: HostTable, progress: Progress) -> None:
-        changes, state = table.take_changes(), self.allocate()
-        padding = (0, 0), (0, -changes.shape[1] % _CHANGES_AT_ONCE)
-        changes = np.pad(changes, padding, constant_values=state.block_tables[index].size)
-        for start in range(0, changes.shape[1], _CHANGES_AT_ONCE):
-            with self._first_use("changes", progress):
-                some = changes[:, start : start + _CHANGES_AT_ONCE]
-                state.block_tables[index] = steps.set_entries(state.block_tables[index], some)
+    def _start_tallies(self, started: list[Sequence], progress: Progress) -> None:
+        entries = {s.row: x for s in started if (x := tally_entries(s)) is not None}
+        if not entries:
+            return
+        state, is_cleared = self.allocate(), np.isin(np.arange(self._max_seqs), list(entries))
+        nothing = np.full((3, 1), self._max_seqs, np.int32)  # so that there is a piece
+        for some in _in_pieces(np.hstack([nothing, *entries.values()]), self._max_seqs):
+            with self._first_use("tally", progress):
+                tally = steps.add_to_tally(state.drawings.tally, is_cleared, some)
+            state.drawings, is_cleared = state.drawings._replace(tally=tally), is_cleared & False
 
     def _first_use(
-        self, program: Hashable, progress: Progress
+        self, program: Hashable, progress: Progress, what: str | None = None
     ) -> contextlib.AbstractContextManager[None]:
         """Counts a program's first dispatch, which loads it and may compile it, as compiling."""
         if program in self._used:
             return contextlib.nullcontext()
         jax.block_until_ready(self._arrays())
         self._used.add(program)
-        return progress.compiling(None)
+        return progress.compiling(what)
+
+
+def _kind(model: FlatModel) -> Kind:
+    return Kind(model.batch_invariant, model.suppressed)
+
+
+def _repeated(array: Array) -> Sharding:
+    """For an array of any rank that is whole on each of this one's devices."""
+    sharding = array.sharding
+    is_named = isinstance(sharding, NamedSharding)
+    return sharding.update(spec=PartitionSpec()) if is_named else sharding
+
+
+def _in_pieces(entries: Int[np.ndarray, "fields n"], padding: int) -> Iterator[np.ndarray]:
+    """All of one size."""
+    for start in range(0, entries.shape[1], _ENTRIES_AT_ONCE):
+        some = entries[:, start : start + _ENTRIES_AT_ONCE]
+        piece = np.full((len(entries), _ENTRIES_AT_ONCE), padding, np.int32)
+        piece[:, : some.shape[1]] = some
+        yield piece
+
+
+def _fetched(result: steps.Result, feeds: list[Feed]) -> steps.Result:
+    """Starts to copy to the host as much of it as the feeds have asked for."""
+    if not any(feed.sequence.request.top_logprobs for feed in feeds):
+        result = result._replace(top=None)
+    return jax.copy_to_host_async(result)

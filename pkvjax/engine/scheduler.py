@@ -16,6 +16,7 @@ from pkvjax.cache.failure import Reason
 from pkvjax.cache.host_states import HostStates
 from pkvjax.cache.host_table import HostTable, find_in_all
 from pkvjax.cache.sizes import TableSizes
+from pkvjax.engine.batched_sampling import needs_own_sampler
 from pkvjax.engine.buckets import Buckets, Shape
 from pkvjax.engine.checkpoints import Checkpoints
 from pkvjax.engine.cost import Cost
@@ -32,11 +33,15 @@ class Feed(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One dispatch. If it `loops`, a feed's tokens go one at a time, with a draw after each."""
+    """One dispatch."""
 
     shape: Shape
     feeds: list[Feed]
-    loops: bool
+
+    @property
+    def loops(self) -> bool:
+        """Whether a feed's tokens go one at a time, with a draw after each."""
+        return self.shape.is_decode
 
 
 class Scheduler:
@@ -54,6 +59,7 @@ class Scheduler:
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # oldest first
         self._free_rows = list(range(sizes[0].max_seqs))  # a heap, so that rows start from 0
+        self._started: list[Sequence] = []
         self._most_at_once = 0  # since there were last none
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
@@ -130,24 +136,25 @@ class Scheduler:
         feeds.sort(key=lambda feed: (feed.num_tokens > 1, pages_of(feed.sequence.row)))
         num_tokens = sum(feed.num_tokens for feed in feeds)
         if num_tokens > len(feeds):
-            return Step(self._buckets.prefill(num_tokens), feeds, loops=False)
+            return Step(self._buckets.prefill(num_tokens), feeds)
         shape = self._buckets.decode(len(feeds), self._most_at_once)
-        if not self._can_loop([feed.sequence for feed in feeds]):
-            return Step(shape, feeds, loops=False)
-        return Step(shape, self._lengthened(feeds, shape), loops=True)
+        return Step(shape, self._lengthened(feeds, shape))
 
-    def forecast(self) -> list[Step]:
-        """Steps of the shapes that the sequences will probably need, to compile early."""
+    def forecast(self) -> list[Shape]:
+        """The shapes that the sequences will probably need, in that order, to compile early."""
         sequences = [*self._running, *itertools.islice(self._waiting, len(self._free_rows))]
-        steps = []
+        shapes = []
         if sum(sequence.num_unfed - 1 for sequence in sequences) > self._buckets.tokens[-1]:
-            steps += [Step(self._buckets.prefill(size), [], False) for size in self._buckets.tokens]
-        if decoding := [s for s in sequences if s.request.max_new_tokens > max(s.num_drawn, 1)]:
-            counts = (min(rows, len(decoding)) for rows in self._buckets.rows)
-            feeds = [Feed(sequence, 0, 0, False) for sequence in decoding]
-            for shape in dict.fromkeys(self._buckets.decode(n, self._most_at_once) for n in counts):
-                steps.append(Step(shape, feeds, self._can_loop(decoding)))
-        return steps
+            shapes += map(self._buckets.prefill, reversed(self._buckets.tokens))
+        if decoding := sum(s.request.max_new_tokens > max(s.num_drawn, 1) for s in sequences):
+            counts = (min(rows, decoding) for rows in reversed(self._buckets.rows))
+            shapes += (self._buckets.decode(count, self._most_at_once) for count in counts)
+        return shapes
+
+    def take_started(self) -> list[Sequence]:
+        """Those that have got a row since the last call, and still have it."""
+        started, self._started = self._started, []
+        return [sequence for sequence in started if sequence.row >= 0]
 
     def take_copies(self) -> list[tuple[int, int]]:
         """The slots of recurrent layers to copy, in order, before the step that was planned."""
@@ -161,11 +168,6 @@ class Scheduler:
         del self._waiting[sequence]
         if self._checkpoints:
             self._checkpoints.note_waiting(sequence, -1)
-
-    def _can_loop(self, sequences: list[Sequence]) -> bool:
-        """A user's `process_logits` is compiled apart from the model."""
-        is_ours = all(s.request.sampling.process_logits is None for s in sequences)
-        return self._cost.loop_pays and is_ours
 
     def _decoding(self) -> list[Sequence]:
         return [
@@ -226,6 +228,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, keys: list[bytes], found: list[list[int]]) -> None:
         self._stop_waiting(sequence)
         self._running[sequence] = None
+        self._started.append(sequence)
         sequence.row = heapq.heappop(self._free_rows)
         sequence.num_fed = len(found[0]) * self._page_size
         # The layers that see furthest may know more of the prompt than the others still hold.
@@ -267,6 +270,8 @@ class Scheduler:
         sequences = [feed.sequence for feed in feeds]
         # A sample's first token should not wait for later ones.
         if not all(feed.draws and feed.sequence.num_drawn > 1 for feed in feeds):
+            return feeds
+        if any(needs_own_sampler(sequence.request) for sequence in sequences):
             return feeds
         context = sum(sequence.num_fed for sequence in sequences)
         stored = (self.tables[0].sizes.num_pages - self.tables[0].num_free) * self._page_size

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from pkvjax.cache.failure import BAD_LOGITS, Reason
 from pkvjax.cache.host_table import chained_keys
@@ -75,8 +75,7 @@ class Drawn(NamedTuple):
 
     tokens: list[int]
     logprobs: list[float]
-    top_tokens: Int[np.ndarray, "steps k"]
-    top_logprobs: Float[np.ndarray, "steps k"]
+    top: Int[np.ndarray, "steps fields"] | None  # the likeliest tokens, and the bits of theirs
     fault: int
 
 
@@ -149,9 +148,10 @@ class Sequence:
             self.fault = drawn.fault
         self.tokens += drawn.tokens[:count]
         self.logprobs += drawn.logprobs[:count]
-        if k := request.top_logprobs:
-            self.top_tokens += drawn.top_tokens[:count, :k].tolist()
-            self.top_logprobs += drawn.top_logprobs[:count, :k].tolist()
+        if (k := request.top_logprobs) and drawn.top is not None:
+            half = drawn.top.shape[1] // 2
+            self.top_tokens += drawn.top[:count, :k].tolist()
+            self.top_logprobs += drawn.top[:count, half : half + k].view(np.float32).tolist()
         return count
 
     def completion(self, tokenizer: Tokenizer | None) -> Completion:

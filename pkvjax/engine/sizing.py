@@ -33,7 +33,7 @@ _USUAL_HOST_BYTES = 2**30
 # A row's own, those of its prompt and of its end, and one for a prefix that it shares.
 _STATES_FOR_A_ROW, _FEWEST_STATES = 4, 64
 # Float32 arrays that a step may hold at once: of a row's logits, and of a token's widest result.
-_LOGITS_AT_ONCE, _ACTIVATIONS_AT_ONCE = 6, 2
+_LOGITS_AT_ONCE, _ACTIVATIONS_AT_ONCE = 7, 2
 
 
 def make_engine(
@@ -132,9 +132,8 @@ def make_engine(
         num_window_pages=window_pages,
         num_states=num_states,
     )
-    runner = Runner(
-        CacheShape(layout, sizes), model.vocab_size, jax.default_device(device)(new_cache)
-    )
+    cache_shape = CacheShape(layout, sizes, model.vocab_size)
+    runner = Runner(cache_shape, jax.default_device(device)(new_cache))
     runner.allocate()
     weights.unload()
     scheduler = functools.partial(Scheduler, sizes, buckets, cost, prefix_caching=prefix_caching)

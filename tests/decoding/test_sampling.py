@@ -8,7 +8,8 @@ from scipy import stats
 
 from pkvjax import Sampling
 from pkvjax.cache.failure import Reason
-from pkvjax.decoding.sampler import History, RowOptions, sample, top_k
+from pkvjax.decoding.sampler import History, RowOptions, sample
+from pkvjax.ops.top_k import top_k
 
 DRAWS = 5000
 LOGITS = np.log(np.array([0.05, 0.3, 0.02, 0.2, 0.13, 0.01, 0.22, 0.07], np.float32)) + 3

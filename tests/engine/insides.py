@@ -1,13 +1,14 @@
 """All that the tests of `LLM` need of its insides, for what no public name shows."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import jax
 import pytest
 
 from pkvjax.decoding.model import FlatModel
-from pkvjax.engine import steps
+from pkvjax.engine.buckets import Shape
+from pkvjax.engine.programs import Program
+from pkvjax.engine.runner import Runner
 
 
 def page_tables(llm):
@@ -23,8 +24,15 @@ def after_each_call(monkeypatch, owner, name, hook):
         hook(*args)
         return result
 
-    watched.trace = getattr(real, "trace", None)
     monkeypatch.setattr(owner, name, watched)
+
+
+def after_each_loop(monkeypatch, hook):
+    def note(_, name, *__):
+        if isinstance(name, Shape) and name.is_decode:
+            hook()
+
+    after_each_call(monkeypatch, Runner, "_run", note)
 
 
 def models_in_steps(monkeypatch):
@@ -34,32 +42,24 @@ def models_in_steps(monkeypatch):
     def note(*args):
         models.extend(each for each in args if isinstance(each, FlatModel))
 
-    for name in ("forward", "decode_loop"):
-        after_each_call(monkeypatch, steps, name, note)
+    after_each_call(monkeypatch, Runner, "_run", note)
     return models
 
 
 def first_step(run):
-    """The jaxpr of the first step that `run` would compile. It is stopped there."""
-    real, traces = steps.Jitted.trace, []
+    """The jaxpr of the first step that `run` would compile, and its options. It stops there."""
+    real, traces = Program.trace, []
 
     def trace(*args):
         traces.append(real(*args))
         raise KeyboardInterrupt
 
-    with mock.patch.object(steps.Jitted, "trace", trace), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Program, "trace", trace), pytest.raises(KeyboardInterrupt):
         run()
-    return traces[0].jaxpr.jaxpr
+    _, options, traced = traces[0]
+    return traced.jaxpr.jaxpr, options
 
 
 def compiling_by(function):
     """A context in which `function` is called in the place of XLA, in the thread that compiles."""
-    traced = SimpleNamespace(lower=lambda: SimpleNamespace(compile=function))
-    return mock.patch.object(steps.Jitted, "trace", lambda *_: traced)
-
-
-def compiler_options(step, argument):
-    """What XLA would be told for a step that gets `argument`."""
-    with mock.patch.object(jax, "jit") as jit:
-        step(argument)
-    return jit.call_args.kwargs["compiler_options"]
+    return mock.patch.object(jax.stages.Lowered, "compile", lambda _: function())

@@ -15,7 +15,7 @@ from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.cost import Cost
 from pkvjax.engine.scheduler import Scheduler
 from pkvjax.engine.sequence import Request, Sequence
-from tests.engine.insides import after_each_call
+from tests.engine.insides import after_each_call, after_each_loop
 from tests.engine.tiny_llm import (
     CONFIG,
     check_idle,
@@ -212,8 +212,8 @@ def test_host_work_is_linear(llm):
 
 def test_steady_decode_takes_several_steps_a_dispatch_and_runs_ahead(llm, monkeypatch):
     events = []
-    for name in ("decode_loop", "read"):
-        after_each_call(monkeypatch, steps, name, lambda *_, name=name: events.append(name))
+    after_each_loop(monkeypatch, lambda: events.append("decode_loop"))
+    after_each_call(monkeypatch, steps, "read", lambda *_: events.append("read"))
     run(llm, [[1, 2, 3, 4, 5], [6]], 56)
     assert llm.stats.steps == 56
     assert events == ["decode_loop", "read", "decode_loop", "read", "read"]
@@ -281,8 +281,8 @@ def test_bfloat16_through_the_kernels():
 )
 def test_a_system_prompt_stays_in_a_full_pool_for_windows(earlier, question, hits):
     sizes = TableSizes(200, 1, 256, 4), TableSizes(20, 1, 256, 4, window=5)
-    buckets = Buckets((1,), (8,), 1)
-    scheduler = Scheduler(sizes, buckets, SimpleNamespace(loop_pays=False), prefix_caching=True)
+    buckets, cost = Buckets((1,), (8,), 1), SimpleNamespace(loop_steps=lambda *_: 1)
+    scheduler = Scheduler(sizes, buckets, cost, prefix_caching=True)
 
     def cached_tokens(prompt):
         request = Request("", np.array(prompt), 1, Sampling(), frozenset(), 0)

@@ -1,24 +1,27 @@
 """Compiling the engine's programs."""
 
+import shutil
 import signal
 import threading
 import time
+from unittest import mock
 
+import jax
 import pytest
 
-from pkvjax.decoding.model import FlatModel
-from pkvjax.engine.processors import Processors
-from pkvjax.engine.steps import Jitted
-from tests.engine.insides import compiler_options, compiling_by
-from tests.engine.toy_llm import MODEL, toy_llm
+from pkvjax import Sampling
+from pkvjax.engine import program_cache, programs
+from tests.engine.insides import compiling_by
+from tests.engine.tiny_llm import compilations, engine, random_prompts
+from tests.engine.toy_llm import toy_llm
 
 GRAPHS = "xla_gpu_enable_command_buffer"
+PROMPTS = random_prompts([9, 3])
 
 
 def options_under(flags, monkeypatch):
-    step = Jitted(abs)
     monkeypatch.setenv("XLA_FLAGS", flags)  # after the import, as in a notebook
-    return compiler_options(step, 1)
+    return programs.compiler_options(has_loops_in_graph=True)
 
 
 @pytest.mark.parametrize("flag", [f"{GRAPHS}=", "xla_gpu_autotune_level=4"])
@@ -29,11 +32,61 @@ def test_an_option_in_xla_flags_wins(flag, monkeypatch):
     assert usual.keys() - options.keys() == {flag.partition("=")[0]}
 
 
-def test_only_our_own_code_has_its_loops_in_a_cuda_graph(model, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS", raising=False)
-    assert "WHILE" in compiler_options(Jitted(abs), FlatModel.of(model))[GRAPHS]
-    for theirs in (FlatModel.of(MODEL), FlatModel.of(lambda *_: None), Processors((), None)):
-        assert GRAPHS not in compiler_options(Jitted(abs), theirs)
+def test_no_sampling_option_compiles_the_model_again(llm, caplog):
+    llm.generate(PROMPTS, max_new_tokens=3, sampling=Sampling(presence_penalty=1.0))
+    every = Sampling(1.0, 200, 0.9, 0.1, repetition_penalty=1.1, frequency_penalty=0.1)
+    with compilations(caplog) as lines:
+        llm.generate(PROMPTS, max_new_tokens=3, sampling=every, top_logprobs=20)
+    assert not lines
+    with compilations(caplog) as lines:
+        own = Sampling(process_logits=lambda logits, *_: -logits)
+        llm.generate(PROMPTS, max_new_tokens=3, sampling=own, top_logprobs=100)
+    assert lines and all("_draw" in line for line in lines)
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """The folder of an empty cache that takes every program."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    settings = {"enable_compilation_cache": True, "persistent_cache_min_compile_time_secs": 0}
+    before = jax.config.values
+    for name, value in settings.items():
+        jax.config.update(f"jax_{name}", value)
+    yield tmp_path / "pkvjax" / "programs"
+    for name in settings:
+        jax.config.update(f"jax_{name}", before[f"jax_{name}"])
+
+
+def as_a_new_process(model):
+    """What it generates, and how many programs XLA is given."""
+    programs._compiled.clear()
+    real = jax.stages.Lowered.compile
+    with mock.patch.object(jax.stages.Lowered, "compile", autospec=True, side_effect=real) as xla:
+        results = engine(model).generate(PROMPTS, max_new_tokens=3)
+        for thread in threading.enumerate():
+            if thread.name.startswith(programs.THREAD_NAME):
+                thread.join()
+    return results, xla.call_count
+
+
+def test_programs_are_kept_between_runs_and_damage_costs_only_time(model, kept, monkeypatch):
+    results, count = as_a_new_process(model)
+    assert count == 3 and as_a_new_process(model) == (results, 0)
+    cut_short, flipped, swapped = kept.iterdir()
+    shutil.copy(cut_short, swapped)
+    cut_short.write_bytes(cut_short.read_bytes()[:-9])
+    data = bytearray(flipped.read_bytes())
+    data[len(data) // 2] ^= 1
+    flipped.write_bytes(data)
+    assert as_a_new_process(model) == (results, 3)
+    assert as_a_new_process(model) == (results, 0)
+
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
+    monkeypatch.setattr(program_cache, "MAX_BYTES", 0)
+    assert as_a_new_process(model) == (results, 3) and not list(kept.iterdir())
+    kept.rmdir()
+    kept.write_text("no folder can be made here")
+    assert as_a_new_process(model) == (results, 3)
 
 
 def test_ctrl_c_does_not_wait_for_a_compilation():

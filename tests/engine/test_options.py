@@ -6,9 +6,8 @@ import pytest
 from jax.tree_util import Partial
 
 from pkvjax import Sampling
-from pkvjax.engine import steps
 from tests.decoding.toy import NEW, PROMPTS, VOCAB
-from tests.engine.insides import after_each_call
+from tests.engine.insides import after_each_loop
 from tests.engine.tiny_llm import check_idle, compilations, tokens_of
 from tests.engine.toy_llm import MODEL, add_bias, drain, toy_llm
 
@@ -47,7 +46,7 @@ def test_penalties_follow_their_definitions_even_under_preemption():
 @pytest.mark.slow
 def test_penalties_count_the_tokens_of_a_loop_that_the_host_has_yet_to_read(monkeypatch):
     loops, penalties = [], {"repetition_penalty": 1.2, "frequency_penalty": 0.3}
-    after_each_call(monkeypatch, steps, "decode_loop", lambda *_: loops.append(1))
+    after_each_loop(monkeypatch, lambda: loops.append(1))
     llm = toy_llm(max_seq_len=64, num_pages=64)
     (result,) = llm.generate([PROMPTS[0]], max_new_tokens=48, sampling=Sampling(**penalties))
     assert list(result.tokens) == MODEL.greedy(PROMPTS[0], count=48, **penalties)

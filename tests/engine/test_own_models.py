@@ -109,10 +109,10 @@ def loop_conditions(jaxpr):
 def test_our_own_loops_compute_their_conditions(llm):
     """Merely to reduce one row's flag takes no kernel, but to compare two numbers does."""
     sampling = Sampling(1.0, top_p=0.9)
-    step = first_step(lambda: llm.generate([[1]], max_new_tokens=4, sampling=sampling))
+    step, _ = first_step(lambda: llm.generate([[1]], max_new_tokens=4, sampling=sampling))
     conditions = list(loop_conditions(step))
     # The steps, attention in XLA, and the sampler.
-    assert len(conditions) >= 3 and all(names & {"lt", "le"} for names in conditions)
+    assert len(conditions) >= 3 and all(names & {"lt", "le", "gt"} for names in conditions)
 
 
 def test_what_an_own_model_lacks_is_named():

@@ -11,9 +11,8 @@ from jax.tree_util import Partial
 from pkvjax import CausalLM, Sampling, beam_search, generate
 from pkvjax.decoding.model import FlatModel
 from pkvjax.decoding.sampler import suppress
-from pkvjax.engine import steps
 from pkvjax.hub.generation_config import Suppressed
-from tests.engine.insides import after_each_call
+from tests.engine.insides import after_each_loop
 from tests.engine.tiny_llm import check_logprobs, engine, tokens_of
 
 PROMPT = [5, 6, 7]
@@ -44,7 +43,7 @@ def best_allowed(model, count):
 @pytest.mark.slow
 def test_llm(strict, model, source, monkeypatch):
     loops = []
-    after_each_call(monkeypatch, steps, "decode_loop", lambda *_: loops.append(1))
+    after_each_loop(monkeypatch, lambda: loops.append(1))
     if source == "tokenizer":
         llm = engine(model, tokenizer=strict)
     else:

@@ -12,8 +12,6 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from pkvjax import LLM, CausalLM, KVCache, Sampling, generate, paged_attention
-from pkvjax.decoding.model import FlatModel
-from pkvjax.engine import steps
 from pkvjax.models import scoring
 from tests.engine import insides
 from tests.engine.tiny_llm import CONFIG, SIZES, check_idle
@@ -249,10 +247,16 @@ def test_its_keys_are_published_only_under_a_salt(model):
         assert emptied.attach(*query, salt=salt).lengths.tolist() == [hit, hit]
 
 
-def test_its_loops_stay_out_of_the_cuda_graph(model):
-    for each, is_inside in [(model, True), (model.with_attention(plain), False)]:
-        options = insides.compiler_options(steps.Jitted(print), FlatModel.of(each))
-        assert ("xla_gpu_enable_command_buffer" in options) == is_inside
+def test_only_a_loop_of_its_own_keeps_the_steps_out_of_the_cuda_graph(model, monkeypatch):
+    def looping(layer, q, *rest, **options):
+        _, q = jax.lax.while_loop(lambda x: x[0], lambda x: (False, x[1]), (True, q))
+        return plain(layer, q, *rest, **options)
+
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    for fn, is_inside in [(plain, True), (looping, False)]:
+        llm = LLM(model.with_attention(fn), **SIZES)
+        _, options = insides.first_step(functools.partial(llm.generate, [[1]], max_new_tokens=2))
+        assert ("WHILE" in options.get("xla_gpu_enable_command_buffer", "")) == is_inside
 
 
 def test_mistakes_are_refused_by_name(model):
