@@ -39,6 +39,11 @@ def prefill(generate: Generate, text: Text) -> int:
     return _count(prompts)
 
 
+def few(generate: Generate, text: Text) -> int:
+    """A notebook's batch: 8 prompts of 512 tokens and 512 new ones, with `top_p`."""
+    return _count(generate([text(512) for _ in range(8)], [512] * 8, temperature=1.0, top_p=0.95))
+
+
 def tail(generate: Generate, text: Text) -> int:
     """8 samples for each of 16 prompts of 256 tokens: most are short, and a few reach 2,048."""
     new = np.random.default_rng(0).lognormal(np.log(350), 0.9, 128).clip(16, 2048).astype(int)
@@ -58,4 +63,16 @@ def turns(generate: Generate, text: Text) -> int:
     return total
 
 
-JOBS = {job.__name__: job for job in (single, requests, rollouts, prefill, tail, turns)}
+def long(generate: Generate, text: Text) -> int:
+    """4 prompts of 32,768 tokens and 256 new ones, greedy."""
+    return _count(generate([text(32768) for _ in range(4)], [256] * 4))
+
+
+def evals(generate: Generate, text: Text) -> int:
+    """4,096 short questions after the same 512 tokens, with 8 new ones and their 5 likeliest."""
+    shots, lengths = text(512), np.random.default_rng(0).integers(20, 101, 4096).tolist()
+    return _count(generate([shots + text(n) for n in lengths], [8] * 4096, top_logprobs=5))
+
+
+_JOBS = single, requests, rollouts, prefill, few, tail, turns, long, evals
+JOBS = {job.__name__: job for job in _JOBS}

@@ -60,7 +60,8 @@ def positive_number(name: str, value: Any, otherwise: str = "") -> Any:
 
 
 def check_token_ids(name: str, ids: np.ndarray, vocab_size: int) -> None:
-    for index in np.argwhere((ids < 0) | (ids >= vocab_size)):
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+        index = np.argwhere((ids < 0) | (ids >= vocab_size))[0]
         raise ValueError(
             f"{name} holds {ids[*index]} at {index.tolist()}, but the model's token ids are 0 to "
             f"{vocab_size - 1}. Use the model's own tokenizer, and pad on the right."

@@ -9,9 +9,10 @@ published page outlives its rows until the pool needs it. They differ in two cho
   in different orders.
 """
 
-import hashlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,8 @@ FREED = -1
 def chained_keys(tokens: Int[np.ndarray, " length"], page_size: int, before: bytes) -> list[bytes]:
     """The key of each full page of `tokens`. `before` is the key of the page before, or a salt."""
     data, size = tokens.astype("<i4").tobytes(), 4 * page_size
-    keys = []
-    for end in range(size, len(data) + 1, size):
-        before = hashlib.blake2s(before + data[end - size : end], digest_size=16).digest()
-        keys.append(before)
-    return keys
+    ends = range(size, len(data) + 1, size)
+    return [before := blake2b(before + data[end - size : end]).digest() for end in ends]
 
 
 class HostTable:
@@ -43,10 +41,11 @@ class HostTable:
 
     def __init__(self, sizes: TableSizes, *, keep_prefixes: bool) -> None:
         self.sizes, self._keep_prefixes = sizes, keep_prefixes
-        self._rows: list[list[int]] = [[] for _ in range(sizes.max_seqs)]
-        self._lengths = [0] * sizes.max_seqs
-        self._firsts = [0] * sizes.max_seqs  # the column of each row's first page
-        self._branches = [0] * sizes.max_seqs  # the column at which each left an earlier prompt
+        rows = 2 * sizes.max_seqs  # see `set_aside`
+        self._rows: list[list[int]] = [[] for _ in range(rows)]
+        self._lengths = [0] * rows
+        self._firsts = [0] * rows  # the column of each row's first page
+        self._branches = [0] * rows  # the column at which each left an earlier prompt
         self._holders = [0] * sizes.num_pages
         self._empty = list(reversed(range(sizes.num_pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -68,11 +67,9 @@ class HostTable:
         """The pages of the longest prefix of `keys` of which all that a row needs is published."""
         count = len(keys)
         while True:
-            first, pages = self._first_column(count * self.sizes.page_size), []
-            for key in keys[first:count]:
-                if (page := self._page_of.get(key)) is None:
-                    break
-                pages.append(page)
+            first = self._first_column(count * self.sizes.page_size)
+            known = itertools.takewhile(self._page_of.__contains__, keys[first:count])
+            pages = list(map(self._page_of.__getitem__, known))
             if first == 0 or first + len(pages) == count:
                 return [FREED] * first + pages
             count = first + len(pages)
@@ -80,9 +77,9 @@ class HostTable:
     def pages_to_start(self, found: list[int], length: int) -> int:
         """The free pages that an empty row takes, for `length` tokens that begin as `found`."""
         held = found[self._first_column(len(found) * self.sizes.page_size) :]
-        in_use = sum(self._holders[page] > 0 for page in held)
+        unused = list(map(self._holders.__getitem__, held)).count(0)
         rest = pages_for(length, self.sizes.page_size) - len(found)
-        return min(len(held) + rest, self.sizes.pages_to_hold(length)) - in_use
+        return min(rest, self.sizes.pages_to_hold(length) - len(held)) + unused
 
     def reach(self, row: int) -> int:
         """The length to which a row could grow with all the free pages."""
@@ -101,7 +98,7 @@ class HostTable:
         self._branches[row] = branch
         self._firsts[row] = first = self._first_column(len(found) * self.sizes.page_size)
         self._reused.update(found[first:])
-        for page in found[first:]:
+        for page in itertools.filterfalse(self._holders.__getitem__, found[first:]):
             self._leave_queue(page)
         self._list(row, found)
 
@@ -143,6 +140,16 @@ class HostTable:
             self._let_go(page, is_useful=column >= last_window or page in self._reused)
         self._firsts[row] = max(self._firsts[row], first)
 
+    def set_aside(self, row: int) -> int:
+        """Empties a row, and returns one that has its pages but that the device does not have.
+
+        That one can be published and released, which must happen before `row` is set aside again.
+        """
+        aside = row + self.sizes.max_seqs
+        for column in (self._rows, self._lengths, self._firsts, self._branches):
+            column[row], column[aside] = column[aside], column[row]  # type: ignore[call-overload]
+        return aside
+
     def release(self, row: int) -> None:
         # The deepest page is evicted first, so that a prefix outlives its continuation.
         for page in reversed(self._rows[row][self._firsts[row] :]):
@@ -158,12 +165,12 @@ class HostTable:
         """The table as a `KVCache` has it, in NumPy arrays. It has no keys to attach by."""
         sizes = self.sizes
         block_tables = np.full((sizes.max_seqs, sizes.width), -1, np.int32)
-        for line, pages in zip(block_tables, self._rows, strict=True):
+        for line, pages in zip(block_tables, self._rows, strict=False):
             line[: len(pages)] = pages
         free, published = np.zeros(sizes.num_pages, np.int32), np.zeros(sizes.num_pages, bool)
         free[: self.num_free] = [*reversed(self._cached), *reversed(self._passed), *self._empty]
         published[list(self._key_of)] = self._keep_prefixes
-        lengths = np.array(self._lengths, np.int32)
+        lengths = np.array(self._lengths[: sizes.max_seqs], np.int32)
         arrays: dict[str, Any] = {
             "block_tables": block_tables,
             "lengths": lengths,

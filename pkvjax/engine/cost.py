@@ -92,6 +92,11 @@ class Cost:
         return min(max(int(_LOOP_SECONDS / seconds), 1), MAX_LOOP_STEPS)
 
     @property
+    def efficient_tokens(self) -> int:
+        """With this many, what a step costs whatever its size is a few hundredths of the whole."""
+        return int(max(32 * self.launches, 4 * self.weights) / self.token)
+
+    @property
     def step_tokens(self) -> int:
         """The budget of a step: a power of two, and never less than on a CPU."""
         tokens = self.most_tokens

@@ -89,7 +89,8 @@ class Scheduler:
             self._checkpoints.leave(sequence, written)
         for table in self.tables:
             table.release(sequence.row)
-        heapq.heappush(self._free_rows, sequence.row)
+        if sequence.row < self._buckets.max_seqs:
+            heapq.heappush(self._free_rows, sequence.row)
         del self._running[sequence]
         sequence.row = -1
 
@@ -111,6 +112,8 @@ class Scheduler:
         self._free_behind_windows()
         if self._checkpoints:
             self._checkpoints.save_due()
+        elif self._waiting:
+            self._free_rows_early()
         decoding = self._decoding()
         if not self._has_pages(decoding, 1):
             return None
@@ -184,6 +187,17 @@ class Scheduler:
             for table in self.tables
         )
 
+    def _free_rows_early(self) -> None:
+        """Takes the rows of those whose last step is running, so that the device need not wait.
+
+        They keep their pages until the host has the tokens to publish them by.
+        """
+        for sequence in self._running:
+            if not sequence.num_to_draw and (row := sequence.row) < self._buckets.max_seqs:
+                heapq.heappush(self._free_rows, row)
+                for table in self.tables:
+                    sequence.row = table.set_aside(row)
+
     def _free_behind_windows(self) -> None:
         """The device runs steps in order, so a later one may reuse what the one in flight reads."""
         for table in self.tables:
@@ -193,13 +207,21 @@ class Scheduler:
                 table.free_behind_window(s.row, length, len(s.request.prompt))
 
     def _budget(self, num_decoding: int, prefilling: list[Sequence]) -> int:
-        """The tokens that the step may hold. It gets fewer if its prompts share some."""
+        """The tokens that the step may hold."""
+        most = self._buckets.tokens[-1]
+        if len(self._waiting) > len(self._free_rows):
+            # Small steps take rows in evenly, and so carry more of the decoding for free.
+            most = self._buckets.prefill(max(self._cost.efficient_tokens, 2 * num_decoding)).tokens
         wanted = num_decoding + sum(sequence.num_unfed for sequence in prefilling)
+        coming: set[bytes] = set()  # the pages that earlier prompts of this step will fill
         for sequence in itertools.islice(self._waiting, len(self._free_rows)):
-            if wanted >= self._buckets.tokens[-1]:
+            if wanted >= most:
                 break
-            wanted += sequence.num_unfed - len(self._find(sequence)[1][0]) * self._page_size
-        return self._buckets.budget(wanted, num_decoding)
+            keys, (found, *_) = self._find(sequence)
+            new = set(keys[len(found) :]) - coming
+            wanted += sequence.num_unfed - (len(keys) - len(new)) * self._page_size
+            coming |= new
+        return self._buckets.budget(min(wanted, most), num_decoding)
 
     def _find(self, sequence: Sequence) -> tuple[list[bytes], list[list[int]]]:
         """The keys of a waiting sequence's pages, and its cached prefix in each table."""

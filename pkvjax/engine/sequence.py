@@ -196,20 +196,30 @@ class Sequence:
         return error
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class PageKeys:
     """The keys by which sequences find each other's pages."""
 
     size: int  # of a page
     are_kept: bool  # Without prefix caching, only the samples of one prompt find each other's.
+    _latest: Request | None = None  # to be hashed; the next prompt often begins alike
 
     def of(self, sequence: Sequence, length: int) -> list[bytes]:
         """The keys of the full pages among a sequence's first `length` tokens."""
         request, size = sequence.request, self.size
         if request.page_keys is None:
-            salt = b"" if self.are_kept else b"%16d" % sequence.id
-            request.page_keys = [salt, *chained_keys(request.prompt, size, salt)]
+            keys = self._known(request) if self.are_kept else [b"%16d" % sequence.id]
+            rest = request.prompt[(len(keys) - 1) * size :]
+            request.page_keys, self._latest = keys + chained_keys(rest, size, keys[-1]), request
         keys = request.page_keys[: 1 + length // size]
         if (done := (len(keys) - 1) * size) + size <= length:
             keys += chained_keys(sequence.known(done, length), size, keys[-1])
         return keys[1:]
+
+    def _known(self, request: Request) -> list[bytes]:
+        """The salt, and the keys that it has in common with the latest prompt."""
+        if self._latest is None or self._latest.page_keys is None:
+            return [b""]
+        ours, theirs = request.prompt[: len(self._latest.prompt)], self._latest.prompt
+        differs = np.append(ours != theirs[: len(ours)], True)
+        return self._latest.page_keys[: 1 + int(differs.argmax()) // self.size]

@@ -274,7 +274,7 @@ def _decode_loop(
         jnp.full((MAX_LOOP_STEPS, shape.rows, fields), NO_TOKEN, jnp.int32)
         for fields in (2, 2 * min(kind.top_logprobs, width))
     )
-    logits = jnp.zeros((shape.rows, width), jnp.float32)
+    logits = jax.lax.empty((shape.rows, width), jnp.float32)
     start = _Loop(jnp.int32(0), tokens, layers, failure, logits, drawings.tally, Result(drawn, top))
     end = jax.lax.while_loop(lambda loop: is_active(loop).any(), advance, start)
     drawings = Drawings(drawings.last.at[feeds.ids].set(end.tokens, mode="drop"), end.tally)
