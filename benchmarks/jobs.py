@@ -1,10 +1,11 @@
 """Whole jobs through `LLM` with its default arguments, beside vLLM if that is installed.
 
 Weights are random and bfloat16, and end tokens are ignored. Each engine has a process of its own,
-and runs a job for 4 tokens on other prompts before it is timed by the wall clock. Its start is the
-time to load and to compile, after its imports, and is in no rate. The engine "invariant" is ours
-with `batch_invariant=True`, and runs only if it is named. So does "replay", which is vLLM with
-`use_replayssm=True`. Ratios are of the first engine's rate to the last one's.
+and runs a job for 4 tokens on other prompts before it is timed by the wall clock. Its imports and
+its start are in no rate. Nor is the time that it waits for compiling, with an empty cache of
+programs, which stands beside the rate. The engine "invariant" is ours with `batch_invariant=True`,
+and runs only if it is named. So does "replay", which is vLLM with `use_replayssm=True`. Ratios are
+of the first engine's rate to the last one's.
 """
 
 import argparse
@@ -34,9 +35,10 @@ MODELS = {
     "small": shapes.SMALL,
 }
 
-# vLLM downloads and reports nothing, and DeepGEMM need not be installed.
+# Nothing is downloaded, reported or found compiled, and DeepGEMM need not be installed.
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -45,8 +47,8 @@ _ENVIRONMENT = {
 }
 
 
-# Takes prompts, their new tokens, `n` and sampling options. Returns each sample's tokens, and the
-# seconds that it spent compiling.
+# Takes prompts, their new tokens, `n`, `top_logprobs` and sampling options. Returns each sample's
+# tokens, and the seconds that it spent compiling.
 Run = Callable[..., tuple[list[list[int]], float]]
 
 
@@ -62,9 +64,9 @@ def start_pkvjax(config: dict[str, Any], batch_invariant: bool = False) -> Run:
     llm = pkvjax.LLM(make(config, batch_invariant=batch_invariant))
 
     def run(prompts: list[list[int]], new: list[int], n: int, **sampling: Any) -> Any:
-        results = llm.generate(
-            prompts, max_new_tokens=new, n=n, sampling=pkvjax.Sampling(**sampling)
-        )
+        options = {"n": n, "top_logprobs": sampling.pop("top_logprobs", 0)}
+        options["sampling"] = pkvjax.Sampling(**sampling)
+        results = llm.generate(prompts, max_new_tokens=new, **options)
         return [list(result.tokens) for result in results], llm.stats.compile_seconds
 
     return run
@@ -80,6 +82,7 @@ def start_vllm(config: dict[str, Any], **options: Any) -> Run:
 
     def run(prompts: list[list[int]], new: list[int], **sampling: Any) -> Any:
         sampling |= {"ignore_eos": True, "detokenize": False}
+        sampling["logprobs"] = sampling.pop("top_logprobs", None)
         each = [vllm.SamplingParams(max_tokens=count, **sampling) for count in new]
         results = llm.generate([{"prompt_token_ids": x} for x in prompts], each, use_tqdm=False)
         return [list(sample.token_ids) for result in results for sample in result.outputs], 0.0
@@ -128,11 +131,17 @@ def measure(engine: str, model: str, jobs: list[str]) -> dict[str, float]:
     run = ENGINES[engine](MODELS[model])
     figures["start"] = time.perf_counter() - begin - figures["import"]
     for name in jobs:
-        for is_warm_up in (True, False):
-            figures[name], compiling = time_job(run, model, name, is_warm_up=is_warm_up)
-            figures["start"] += compiling
-        print(f"{model} {engine} {name}: {figures[name]:,.0f} tokens/s", flush=True)
+        (_, before), (figures[name], during) = (
+            time_job(run, model, name, is_warm_up=is_warm_up) for is_warm_up in (True, False)
+        )
+        figures[f"{name} compiling"] = before + during
+        print(f"{model} {engine} {name}: {_cell(figures, name)}", flush=True)
     return figures
+
+
+def _cell(figures: dict[str, float], name: str) -> str:
+    compiling = figures.get(f"{name} compiling", 0)
+    return f"{figures[name]:>9,.0f}" + f" ({compiling:.1f} s compiling)" * (compiling > 0)
 
 
 def main() -> None:
@@ -171,7 +180,7 @@ def main() -> None:
             subprocess.run([sys.executable, "-m", "benchmarks.jobs", *options], check=True)
             figures[engine] = json.loads(path.read_text())
         for name in ("import", "start", *args.jobs):
-            cells = [f"{engine} {each[name]:>9,.0f}" for engine, each in figures.items()]
+            cells = [f"{engine} {_cell(each, name)}" for engine, each in figures.items()]
             if len(figures) > 1 and name in JOBS:
                 ratios.append(figures[args.engines[0]][name] / figures[args.engines[-1]][name])
                 cells.append(f"ratio {ratios[-1]:.2f}")

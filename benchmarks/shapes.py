@@ -3,7 +3,6 @@
 _COMMON = {
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "max_position_embeddings": 8192,
     "hidden_act": "silu",
     "dtype": "bfloat16",
 }
@@ -12,6 +11,7 @@ LLAMA_3_8B = _COMMON | {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
     "vocab_size": 128256,
+    "max_position_embeddings": 131072,
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
@@ -25,6 +25,7 @@ QWEN3_600M = _COMMON | {
     "model_type": "qwen3",
     "architectures": ["Qwen3ForCausalLM"],
     "vocab_size": 151936,
+    "max_position_embeddings": 40960,
     "hidden_size": 1024,
     "intermediate_size": 3072,
     "num_hidden_layers": 28,
@@ -81,6 +82,7 @@ _SMALL_SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 64,
+    "max_position_embeddings": 8192,
 }
 SMALL = LLAMA_3_8B | _SMALL_SIZES
 SMALL_MIXTURE = QWEN3_30B_A3B | _SMALL_SIZES | {"num_experts": 16, "moe_intermediate_size": 64}

@@ -1,7 +1,9 @@
 """Attention over chosen blocks: four single calls against the card's limits, and a whole job.
 
 A call has 32 query heads on 8 KV heads of 128, shuffled pages of 16, and a list in no order for
-each token and KV head. Its time includes the schedule and the handling of the lists.
+each token and KV head. Its time includes the schedule and the handling of the lists. The peer is
+FlashAttention-3 from vLLM's wheel, which is spared both. It gets the blocks as its pages, and a
+row for each list.
 
 The job is 256 new tokens after each of four prompts of 32,768, through `LLM` on the shape of
 Qwen3-0.6B with random weights. It runs with dense attention, and with the method of the notebook on
@@ -41,20 +43,58 @@ class Case(NamedTuple):
         operations = 4 * pairs * Q_HEADS * HEAD_DIM
         return max(read / timing.memory_bandwidth(), operations / timing.matmul_rate())
 
+    def lists(self) -> np.ndarray:
+        """For each run of tokens and each KV head."""
+        runs = self.rows * self.q_len // self.run
+        earlier = (self.kv_len - self.q_len) // self.block_size
+        ranks = np.random.default_rng(0).random((runs, KV_HEADS, earlier))
+        return ranks.argsort()[..., : self.blocks]
+
     def arguments(self) -> tuple[jax.Array, pkvjax.KVPages, pkvjax.Batch, jax.Array]:
         rng, tokens = np.random.default_rng(0), self.rows * self.q_len
         tables = rng.permutation(self.rows * self.kv_len // PAGE).reshape(self.rows, -1)
         batch = pkvjax.Batch.create(tables, [self.kv_len] * self.rows, [self.q_len] * self.rows)
-        earlier = (self.kv_len - self.q_len) // self.block_size
-        lists = rng.random((tokens // self.run, KV_HEADS, earlier)).argsort()[..., : self.blocks]
         q, pool = (
             jax.random.normal(jax.random.key(0), (*shape, HEAD_DIM), jnp.bfloat16)
             for shape in ((tokens, Q_HEADS), (tables.size, 2, KV_HEADS, PAGE))
         )
-        return q, pkvjax.KVPages(pool), batch, jnp.int32(lists.repeat(self.run, axis=0))
+        return q, pkvjax.KVPages(pool), batch, jnp.int32(self.lists().repeat(self.run, axis=0))
 
     def attend(self, q: jax.Array, pages: Any, batch: Any, blocks: jax.Array) -> jax.Array:
         return pkvjax.paged_attention(q, pages, batch, blocks=blocks, block_size=self.block_size)
+
+    def seconds_of_flash_attention(self, calls: int = 16) -> float:
+        import torch
+        from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+        from benchmarks.contenders.in_torch import ints, noise, starts
+
+        lists, group = self.lists(), Q_HEADS // KV_HEADS
+        per_head, keys = self.kv_len // self.block_size, self.blocks * self.block_size
+        pages = np.random.default_rng(0).permutation(self.rows * KV_HEADS * per_head)
+        own = pages.reshape(self.rows, KV_HEADS, -1).repeat(len(lists) // self.rows, axis=0)
+        table = ints(np.take_along_axis(own, lists, 2).swapaxes(0, 1).reshape(-1, self.blocks))
+        q_starts, kv_lens = starts([self.run] * len(table)), ints([keys] * len(table))
+        q = noise((len(table) * self.run, group, HEAD_DIM))
+        k, v = noise((2, len(pages), self.block_size, 1, HEAD_DIM))
+        schedule = get_scheduler_metadata(
+            len(table), self.run, keys, group, 1, HEAD_DIM, kv_lens,
+            cu_seqlens_q=q_starts, page_size=self.block_size,
+        )  # fmt: skip
+
+        def call() -> Any:
+            return flash_attn_varlen_func(
+                q, k, v, self.run, q_starts, keys, seqused_k=kv_lens, block_table=table,
+                out=torch.empty_like(q), scheduler_metadata=schedule, fa_version=3,
+            )  # fmt: skip
+
+        last_k, last_v = (x[table[-1]].reshape(keys, -1).float() for x in (k, v))
+        wanted = (q[-1].float() @ last_k.T * HEAD_DIM**-0.5).softmax(1) @ last_v
+        torch.testing.assert_close(call()[-1].float(), wanted, atol=2e-3, rtol=2e-2)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(calls):
+                call()
+        return timing.seconds_per_launch(graph.replay, torch.cuda.synchronize) / calls
 
 
 CASES = {
@@ -159,7 +199,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", default="results")
-    parser.add_argument("--parts", nargs="+", choices=("calls", *WAYS), default=("calls", *WAYS))
+    parser.add_argument(
+        "--parts", nargs="+", choices=("calls", "peer", *WAYS), default=("calls", *WAYS)
+    )
     parser.add_argument("--small", action="store_true", help="a dry run that suits a CPU")
     args = parser.parse_args()
     cases, job = CASES, LONG
@@ -172,6 +214,9 @@ def main() -> None:
         seconds, limit = timing.seconds_per_call(case.attend, *case.arguments()), case.limit()
         results[name] = {"seconds": seconds, "limit": limit}
         print(f"{name:<26}{seconds * 1e6:8.1f} us, {seconds / limit:.2f} of the limit", flush=True)
+        if "peer" in args.parts:
+            seconds = results[name]["peer"] = case.seconds_of_flash_attention()
+            print(f"{'  FlashAttention-3':<26}{seconds * 1e6:8.1f} us", flush=True)
     for way in (way for way in WAYS if way in args.parts):
         rate = results[f"long-{way}"] = job.tokens_a_second(job.engine(way))
         ratio = f", {rate / results['long-dense']:.2f} of dense" if "dense" in args.parts else ""

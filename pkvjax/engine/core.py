@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,6 +10,7 @@ import jax
 from pkvjax.cache.failure import Failure, OutOfPagesError, Reason, raise_failure
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.engine import steps
+from pkvjax.engine.interrupts import uninterrupted
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.runner import Outcome, Runner
 from pkvjax.engine.scheduler import Scheduler, Step
@@ -167,20 +166,3 @@ def _check_flag(step: Step, failure: Failure) -> None:
             "only the rows of that step, and no free pages."
         )
         raise
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Puts off Ctrl-C until the end of a short block, so that no sample is left half recorded."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if caught:
-        handler(*caught[0])

@@ -14,8 +14,8 @@ from pkvjax._checks import int_at_least, positive_int
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.decoding.model import CacheNeeds
 from pkvjax.decoding.sampling import Sampling
-from pkvjax.engine.core import uninterrupted
 from pkvjax.engine.delivery import OutputCollector
+from pkvjax.engine.interrupts import uninterrupted
 from pkvjax.engine.loading import load
 from pkvjax.engine.progress import Progress, Stats, is_shown
 from pkvjax.engine.requests import Checker

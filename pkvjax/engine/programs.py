@@ -18,6 +18,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from pkvjax.decoding.model import FlatModel
 from pkvjax.engine import program_cache
+from pkvjax.engine.interrupts import uninterrupted
 from pkvjax.layers.custom_attention import MAX_MODELS
 from pkvjax.models.causal_lm import CausalLM
 
@@ -129,7 +130,8 @@ def collecting_once() -> Iterator[None]:
             if was_enabled:
                 gc.enable()
     if was_enabled:
-        gc.collect()  # now, since later it would stall the steps
+        with uninterrupted():  # a callback of the collector's would swallow Ctrl-C
+            gc.collect()  # now, since later it would stall the steps
 
 
 def compiler_options(*, has_loops_in_graph: bool) -> dict[str, Any]:

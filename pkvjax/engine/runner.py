@@ -114,14 +114,21 @@ class Runner:
         if is_drawn:
             outcome = Outcome(_fetched(result, step.feeds), failure)
             return lambda: outcome
-        return lambda: Outcome(self._draw(logits, step.feeds, model, progress), failure)
+        # Now, since a sample that turns out to have ended will have lost its row.
+        packed = steps.pack_feeds(step.feeds, shape.rows, self._max_seqs)
+        return lambda: Outcome(self._draw(logits, step.feeds, packed, model, progress), failure)
 
     def _draw(
-        self, logits: Logits, feeds: list[Feed], model: FlatModel, progress: Progress
+        self,
+        logits: Logits,
+        feeds: list[Feed],
+        packed: np.ndarray,
+        model: FlatModel,
+        progress: Progress,
     ) -> steps.Result:
         state, rows, sequences = self.allocate(), len(logits), [feed.sequence for feed in feeds]
         requests = [sequence.request for sequence in sequences]
-        arguments = logits, state.drawings, steps.pack_feeds(feeds, rows, self._max_seqs)
+        arguments = logits, state.drawings, packed
         if not any(map(needs_own_sampler, requests)):
             state.drawings, result = self._run(rows, progress, *arguments)
             return _fetched(result, feeds)

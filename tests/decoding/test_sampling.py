@@ -148,13 +148,22 @@ def test_new_values_keep_the_structure():
     assert hash(a) == hash(jax.tree.map(lambda x: x, a))
 
 
-def test_top_k_by_groups_is_exact_even_with_ties():
-    values = np.random.default_rng(0).integers(0, 900, (4, 3001)).astype(np.float32)
+@pytest.mark.parametrize(("backend", "width"), [("cpu", 3001), ("gpu", 3050)])
+def test_top_k_by_groups_is_exact_even_with_ties(backend, width, monkeypatch):
+    values = np.random.default_rng(0).integers(-450, 450, (4, width)).astype(np.float32)
     values[0, 3:] = -np.inf
     values[1, -5:] = 1000
-    found, places = jax.jit(top_k, static_argnums=1)(values, 7)
+    values[2] -= 450
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)  # each has a shape of its own
+    found, places = top_k(values, 7)
     np.testing.assert_array_equal(places, np.argsort(-values, axis=1, kind="stable")[:, :7])
     np.testing.assert_array_equal(found, -np.sort(-values, axis=1)[:, :7])
+
+
+def test_a_top_k_of_several_rounds_keeps_just_those_tokens():
+    logits = np.random.default_rng(0).integers(-20, 20, 300).astype(np.float32)
+    tokens = draw(logits, Sampling(1e3, top_k=150), count=DRAWS).token
+    assert set(tokens.tolist()) == set(np.argsort(-logits, kind="stable")[:150].tolist())
 
 
 @pytest.mark.parametrize(
