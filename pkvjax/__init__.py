@@ -28,11 +28,13 @@ if TYPE_CHECKING:
     from pkvjax.pages.state import StateSpec as StateSpec
     from pkvjax.pages.swap import swap_blocks as swap_blocks
     from pkvjax.pages.write import write_kv as write_kv
+    from pkvjax.text.grammar import Grammar as Grammar
 
 _HOMES = {
     "Batch": "pages.batch",
     "CacheSpec": "cache.spec",
     "CausalLM": "models.causal_lm",
+    "Grammar": "text.grammar",
     "KVCache": "cache.kv_cache",
     "KVPages": "pages.pool",
     "LLM": "engine.llm",

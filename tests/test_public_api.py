@@ -15,7 +15,7 @@ import pkvjax
 from pkvjax.decoding.beam import Beams
 from pkvjax.decoding.generate import Generation
 from pkvjax.engine.progress import Stats
-from pkvjax.engine.sequence import Chunk, Completion
+from pkvjax.engine.results import Chunk, Completion
 from pkvjax.plot import page_map
 
 PINNED = Path(__file__).with_name("public_api.txt")

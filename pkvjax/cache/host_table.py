@@ -146,8 +146,9 @@ class HostTable:
         That one can be published and released, which must happen before `row` is set aside again.
         """
         aside = row + self.sizes.max_seqs
-        for column in (self._rows, self._lengths, self._firsts, self._branches):
-            column[row], column[aside] = column[aside], column[row]  # type: ignore[call-overload]
+        columns: list[Any] = [self._rows, self._lengths, self._firsts, self._branches]
+        for column in columns:
+            column[row], column[aside] = column[aside], column[row]
         return aside
 
     def release(self, row: int) -> None:

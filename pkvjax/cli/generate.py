@@ -19,7 +19,7 @@ from pkvjax.engine.llm import LLM
 from pkvjax.engine.loading import Loaded, load
 from pkvjax.engine.progress import Stats
 from pkvjax.engine.requests import check_count
-from pkvjax.engine.sequence import Completion
+from pkvjax.engine.results import Completion
 from pkvjax.engine.sizing import implementation_by_layer
 from pkvjax.text.detokenizer import detokenize
 from pkvjax.text.encoding import Tokens, encode

@@ -132,7 +132,8 @@ def _generate(
     def emit(state: _State, logits: Array, cache: KVCache) -> _State:
         step, _, active, faults, out = state
         history = History(*prompts, out.tokens, out.lengths)
-        token, logprob, fault = sample(logits, options, keys, history, args.model.batch_invariant)
+        drawn = sample(logits, options, keys, history, args.model.batch_invariant)
+        token, logprob, _, fault = drawn
         # Any fault will do, since a cache that has failed keeps its own reason.
         fault = jnp.where(failed(cache), jnp.int32(Reason.PAGES), fault)
         faults = jnp.where(active, fault, faults)

@@ -72,10 +72,13 @@ class FlatModel:
         root = self.structure.node_data()
         return root and root[0]
 
-    def __call__(self, tokens: Array, cache: KVCache, batch: Batch) -> tuple[Logits, KVCache]:
+    def whole(self) -> Any:
         arrays = iter(self.arrays)
         leaves = [next(arrays) if leaf is None else leaf for leaf in self.constants]
-        logits, cache = jax.tree.unflatten(self.structure, leaves)(tokens, cache, batch)
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def __call__(self, tokens: Array, cache: KVCache, batch: Batch) -> tuple[Logits, KVCache]:
+        logits, cache = self.whole()(tokens, cache, batch)
         if logits.ndim != 2 or len(logits) != cache.max_seqs:
             raise ValueError(
                 f"The model must return logits of shape [{cache.max_seqs}, vocab], for the last "

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from pkvjax._sharding import varying_alike
 from pkvjax.cache.failure import Failure, Reason
+from pkvjax.decoding.nucleus import nucleus_weight
 from pkvjax.decoding.sampling import PENALTIES, Logits, LogitsProcessor, Sampling, is_greedy
 from pkvjax.hub.generation_config import NOTHING_SUPPRESSED, Suppressed
 from pkvjax.ops.sums import GROUP_SIZE, by_group, group_sums, grouped, logsumexp, row_sums
@@ -41,6 +42,7 @@ class RowOptions:
     presence_penalty: _PerRow | None = None
     frequency_penalty: _PerRow | None = None
     process_logits: LogitsProcessor | None = None
+    allowed: Int[Array, "rows words"] | None = None  # a bit for each token, from the lowest on
     suppressed: Suppressed = dataclasses.field(
         default=NOTHING_SUPPRESSED, metadata={"static": True}
     )
@@ -87,6 +89,7 @@ class History(NamedTuple):
 class Draw(NamedTuple):
     token: _Ids
     logprob: _PerRow  # under the model's own logits
+    sampling_logprob: _PerRow  # under the distribution that it was drawn from
     fault: _Ids  # 0, or the `Reason` why the row has no token to draw
 
 
@@ -105,19 +108,19 @@ def sample(
     log_total, fault = check_logits(logits, order_free)
     scores = suppress(logits, options.suppressed, history.lengths)
     scores = processed(options.process_logits, scores, history.tokens, history.lengths)
-    groups = grouped(_penalised(scores, options, history))
+    groups = grouped(_only(options.allowed, _penalised(scores, options, history)))
     maxima = by_group(jnp.max, groups)
     best = maxima.max(axis=1)
     if options.temperature is None or keys is None:
         group = _argmax(maxima)
-        token = group * GROUP_SIZE + _argmax(_pick(groups, group))
+        token, chance = group * GROUP_SIZE + _argmax(_pick(groups, group)), jnp.zeros_like(best)
     else:
         keys = jax.vmap(jax.random.fold_in)(keys, history.lengths)
         distribution = _Distribution(groups, best, options.temperature, keys, order_free)
-        token = distribution.draw_truncated(options)
+        token, chance = distribution.draw_truncated(options)
     faults = [fault, jnp.int32(Reason.PROCESSED_LOGITS), jnp.int32(Reason.ALL_BANNED)]
     fault = jnp.select([fault != 0, jnp.isnan(best), best == -jnp.inf], faults, jnp.int32(0))
-    return Draw(token, _pick(logits, token) - log_total, fault)
+    return Draw(token, _pick(logits, token) - log_total, chance, fault)
 
 
 def check_logits(logits: Logits, order_free: bool) -> tuple[_PerRow, _Ids]:
@@ -158,6 +161,13 @@ def processed(
     return scores
 
 
+def _only(allowed: Int[Array, "rows words"] | None, scores: Logits) -> Logits:
+    if allowed is None:
+        return scores
+    bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.int32)[None, None]) & 1
+    return jnp.where(bits.reshape(len(scores), -1)[:, : scores.shape[1]] > 0, scores, -jnp.inf)
+
+
 def _penalised(scores: Logits, options: RowOptions, history: History) -> Logits:
     if all(getattr(options, name) is None for name in PENALTIES):
         return scores
@@ -182,7 +192,7 @@ class _Cutoff(NamedTuple):
     token: _Ids
 
     def keeps(self, scores: Float[Array, "rows *tokens"], ids: Array) -> Bool[Array, "rows ..."]:
-        score, token = (x.reshape(-1, *[1] * (scores.ndim - 1)) for x in self)
+        score, token = (_by_row(x, scores) for x in self)
         return (scores > score) | ((scores == score) & (ids <= token))
 
 
@@ -221,16 +231,19 @@ class _Distribution:
     cutoff: _Cutoff | None = None
     min_p: _PerRow | None = None
 
+    def log_weights(self, scores: Float[Array, "rows *tokens"]) -> Float[Array, "rows *tokens"]:
+        sharpness = 1 / jnp.maximum(self.temperature, jnp.finfo(jnp.float32).tiny)
+        best, sharpness = (_by_row(x, scores) for x in (self.best, sharpness))
+        # The comparison also lets process_logits force a token with +inf.
+        return jnp.where(scores < best, (scores - best) * sharpness, 0)
+
     def weights(self, group: _Ids | None = None) -> Float[Array, "rows groups group_size"]:
         """The weights in every group, or in one group for each row."""
         if group is None:
             scores, numbers = self.groups, jnp.arange(self.groups.shape[1], dtype=jnp.int32)[None]
         else:
             scores, numbers = _pick(self.groups, group)[:, None], group[:, None]
-        best = self.best[:, None, None]
-        sharpness = 1 / jnp.maximum(self.temperature, jnp.finfo(jnp.float32).tiny)
-        # The comparison also lets process_logits force a token with +inf.
-        weights = jnp.where(scores < best, jnp.exp((scores - best) * sharpness[:, None, None]), 1)
+        weights = jnp.exp(self.log_weights(scores))
         if self.cutoff is not None:
             ids = (
                 numbers[:, :, None] * GROUP_SIZE
@@ -260,8 +273,8 @@ class _Distribution:
         group = winner(totals, noise[:, GROUP_SIZE:])
         return group * GROUP_SIZE + winner(self.weights(group)[:, 0], noise[:, :GROUP_SIZE])
 
-    def draw_truncated(self, options: RowOptions) -> _Ids:
-        """A draw from what `top_k`, `top_p` and `min_p` leave.
+    def draw_truncated(self, options: RowOptions) -> tuple[_Ids, _PerRow]:
+        """A draw from what `top_k`, `top_p` and `min_p` leave, and its log-probability there.
 
         The nucleus is never sorted. If the tokens ranked ahead of a draw already reach `top_p`, it
         lies among them, and the draw is made again from those alone. On average each attempt
@@ -272,9 +285,22 @@ class _Distribution:
         if options.top_k is not None:
             in_top_k = dataclasses.replace(self, cutoff=_kth_best(scores, options.top_k))
         kept = dataclasses.replace(in_top_k, min_p=options.min_p)
+        total = row_sums(kept.weights(), self.order_free)
+
+        def with_logprob(token: _Ids, total: _PerRow) -> tuple[_Ids, _PerRow]:
+            logprob = self.log_weights(_pick(scores, token)) - jnp.log(total)
+            return token, jnp.where(self.temperature > 0, logprob, 0)
+
         if (top_p := options.top_p) is None:
-            return kept.draw(0)
+            return with_logprob(kept.draw(0), total)
         enough = top_p * row_sums(in_top_k.weights(), self.order_free)
+        # NaN scores have no ranking, so such a row might never run out of tokens ahead.
+        is_cut = (top_p < 1) & ~jnp.isnan(self.best)
+        lightest = jnp.zeros_like(total)
+        if kept.cutoff is not None:
+            lightest = jnp.exp(self.log_weights(kept.cutoff.score))
+        is_wanted = is_cut & (self.temperature > 0) & (enough < total)
+        total = nucleus_weight(kept.weights, total, enough, lightest, is_wanted, self.order_free)
 
         def retry(state: tuple[Array, _Ids, Bool[Array, " rows"]]) -> tuple[Array, Array, Array]:
             attempt, token, in_doubt = state
@@ -289,9 +315,8 @@ class _Distribution:
             attempt, _, in_doubt = state
             return in_doubt.any() & (attempt <= scores.shape[1])
 
-        # NaN scores have no ranking, so such a row might never run out of tokens ahead.
-        start = varying_alike((jnp.int32(1), kept.draw(0), (top_p < 1) & ~jnp.isnan(self.best)))
-        return jax.lax.while_loop(goes_on, retry, start)[1]
+        start = varying_alike((jnp.int32(1), kept.draw(0), is_cut))
+        return with_logprob(jax.lax.while_loop(goes_on, retry, start)[1], total)
 
 
 def _argmax(values: Float[Array, "rows n"]) -> _Ids:
@@ -300,5 +325,8 @@ def _argmax(values: Float[Array, "rows n"]) -> _Ids:
 
 def _pick(values: Array, index: _Ids) -> Array:
     """`values[i, index[i]]` for each row `i`."""
-    index = index.reshape(-1, *[1] * (values.ndim - 1))
-    return jnp.take_along_axis(values, index, axis=1, mode="clip")[:, 0]
+    return jnp.take_along_axis(values, _by_row(index, values), axis=1, mode="clip")[:, 0]
+
+
+def _by_row(x: Array, like: Array) -> Array:
+    return x.reshape(-1, *[1] * (like.ndim - 1))

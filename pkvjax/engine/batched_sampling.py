@@ -1,10 +1,11 @@
 """One sampler for the rows of a step, whatever their options.
 
 Numbers travel with each row, and the device sees from them which work it can skip. So no option
-compiles anything, except a user's `process_logits` and very many `top_logprobs`.
+compiles anything, except a user's `process_logits`, a grammar and very many `top_logprobs`.
 """
 
 import functools
+import itertools
 import operator
 import struct
 from dataclasses import replace
@@ -71,7 +72,8 @@ class Drawing(NamedTuple):
     """What the sampler makes of one step's logits."""
 
     tokens: Int[Array, " rows"]  # that each row goes on with, or NO_TOKEN
-    result: Int[Array, "rows 2"]  # the token, or NO_TOKEN less a fault; its log-probability's bits
+    # The token, or NO_TOKEN less a fault, and the bits of its two log-probabilities.
+    result: Int[Array, "rows 3"]
     top: Int[Array, "rows fields"]  # the likeliest tokens, and then the bits of theirs
     tally: Tally
 
@@ -101,6 +103,39 @@ class Settings(NamedTuple):
         return functools.reduce(operator.or_, used, self.top_logprobs > 0)
 
 
+class FromHost(NamedTuple):
+    """What some rows need that the host knows only once it has read their last tokens."""
+
+    processors: Processors | None = None
+    outputs: Int[Array, "rows length"] | None = None  # for those
+    allowed: Int[Array, "rows words"] | None = None  # by their grammars
+
+    @classmethod
+    def of(cls, feeds: list[tuple[Sequence, bool]], rows: int, max_seq_len: int) -> "FromHost":
+        """Each feed is a sequence, and whether it draws."""
+        sequences, allowed = [sequence for sequence, _ in feeds], None
+        processors = Processors.of([sequence.request for sequence in sequences], rows)
+        guides = {
+            row: (sequence.guide, sequence.request.eos_ids)
+            for row, (sequence, draws) in enumerate(feeds)
+            if sequence.guide and draws and not sequence.is_done
+        }
+        for guide, _ in itertools.islice(guides.values(), 1):
+            allowed = guide.compiler.masks(guides, rows)
+        outputs = processors and _pack_outputs(sequences, rows, max_seq_len)
+        return cls(processors, outputs, allowed)  # type: ignore[arg-type]
+
+
+_NOTHING = FromHost()
+
+
+def likeliest(logits: Logits, count: int, order_free: bool) -> Int[Array, "rows fields"]:
+    """Each row's likeliest tokens, and then the bits of their log-probabilities."""
+    top_logits, tokens = top_k(logits, count)
+    log_total, _ = check_logits(logits, order_free)
+    return jnp.concatenate([tokens, (top_logits - log_total[:, None]).view(jnp.int32)], axis=1)
+
+
 def draw(
     kind: Kind,
     logits: Logits,
@@ -108,52 +143,52 @@ def draw(
     ids: Int[Array, " rows"],
     kv_lens: Int[Array, " rows"],
     tally: Tally,
-    processors: Processors | None = None,
-    outputs: Int[Array, "rows length"] | None = None,
+    own: FromHost = _NOTHING,
 ) -> Drawing:
     """`ids` are the rows' places in `tally`, and lie past its end for those that draw nothing."""
     rows, width = logits.shape
     most, nothing = min(kind.top_logprobs, width), jnp.zeros((rows, 0), jnp.int32)
     lengths = jnp.maximum(kv_lens - settings.prompt_lens, 0)
-    history = History(nothing, settings.prompt_lens, nothing, lengths)
-    history = history if outputs is None else history._replace(tokens=outputs)
+    outputs = nothing if own.outputs is None else own.outputs
+    history = History(nothing, settings.prompt_lens, outputs, lengths)
+    always: Any = {"allowed": own.allowed, "suppressed": kind.suppressed}
     no_top, draws = jnp.zeros((rows, 2 * most), jnp.int32), ids < len(tally)
 
-    def likeliest() -> Array:
-        top_logits, tokens = top_k(logits, most)
-        log_total, _ = check_logits(logits, kind.order_free)
-        return jnp.concatenate([tokens, (top_logits - log_total[:, None]).view(jnp.int32)], axis=1)
-
     def plainly() -> tuple[Draw, Array]:
-        options = RowOptions(settings.options.temperature, suppressed=kind.suppressed)
+        options = RowOptions(settings.options.temperature, **always)
         return sample(logits, options, settings.keys, history, kind.order_free), no_top
 
     def with_every_option() -> tuple[Draw, Array]:
-        options = replace(settings.options, process_logits=processors, suppressed=kind.suppressed)
+        options = replace(settings.options, process_logits=own.processors, **always)
         counted = history._replace(tally=jnp.take(tally, ids, axis=0, mode="clip"))
         wants_top = (draws & (settings.top_logprobs > 0)).any()
-        top = jax.lax.cond(wants_top, likeliest, lambda: no_top)
+        top = jax.lax.cond(
+            wants_top, lambda: likeliest(logits, most, kind.order_free), lambda: no_top
+        )
         return sample(logits, options, settings.keys, counted, kind.order_free), top
 
-    if processors is None:
+    if own.processors is None:
         needs_more = (draws & settings.need_more_than_a_temperature).any()
-        (token, logprob, fault), top = jax.lax.cond(needs_more, with_every_option, plainly)
+        (token, *logprobs, fault), top = jax.lax.cond(needs_more, with_every_option, plainly)
     else:
-        (token, logprob, fault), top = with_every_option()
+        (token, *logprobs, fault), top = with_every_option()
     ends = (fault != 0) | (token[:, None] == settings.eos_ids).any(axis=1)
-    result = jnp.stack([jnp.where(fault == 0, token, NO_TOKEN - fault), logprob.view(jnp.int32)], 1)
+    bits = (logprob.view(jnp.int32) for logprob in logprobs)
+    result = jnp.stack([jnp.where(fault == 0, token, NO_TOKEN - fault), *bits], axis=1)
     tally = tally.at[ids, token].add(2, mode="drop")
     return Drawing(jnp.where(ends, NO_TOKEN, token), result, top, tally)
 
 
 def needs_own_sampler(request: Request) -> bool:
     """Whether its tokens are drawn by a program that is compiled apart from the model."""
-    return request.sampling.process_logits is not None or request.top_logprobs > RANKED_AT_ONCE
+    asks_host = request.processor is not None or request.guide is not None
+    return asks_host or (request.top_logprobs > RANKED_AT_ONCE and request.targets is None)
 
 
 def device_sees_ends(request: Request) -> bool:
     """Whether the device stops a sample where it ends, with no need of the host."""
-    return len(request.eos_ids) <= _MAX_ENDS and not request.has_stop_strings
+    ends_by_text = request.has_stop_strings or (request.guide is not None and not request.eos_ids)
+    return len(request.eos_ids) <= _MAX_ENDS and not ends_by_text
 
 
 def tally_entries(sequence: Sequence) -> Int[np.ndarray, "3 entries"] | None:
@@ -171,11 +206,11 @@ def history_width(length: int, max_seq_len: int) -> int:
     return padded(length, 1024, max_seq_len)
 
 
-def pack_outputs(sequences: list[Sequence], rows: int, max_seq_len: int) -> Int[np.ndarray, "_ _"]:
+def _pack_outputs(sequences: list[Sequence], rows: int, max_seq_len: int) -> Int[np.ndarray, "_ _"]:
     """The right-padded outputs of the rows that have a `process_logits`."""
     needy = {row: s for row, s in enumerate(sequences) if s.request.processor is not None}
-    longest = max((s.request.max_new_tokens for s in needy.values()), default=0)
-    outputs = np.zeros((rows, longest and history_width(longest, max_seq_len)), np.int32)
+    longest = max(s.request.max_new_tokens for s in needy.values())
+    outputs = np.zeros((rows, history_width(longest, max_seq_len)), np.int32)
     for row, sequence in needy.items():
         outputs[row, : len(sequence.tokens)] = sequence.tokens
     return outputs

@@ -18,15 +18,18 @@ _GROWTH = 4
 
 
 class Shape(NamedTuple):
-    """The static sizes of one compiled step."""
+    """What is static about one compiled step."""
 
     rows: int
     tokens: int
     max_q_len: int
+    has_adapters: bool = False  # and so lets each row choose its LoRA
+    # If it scores given tokens, the most `top_logprobs` that it can list for them.
+    scores: int | None = None
 
     @property
     def is_decode(self) -> bool:
-        return self.max_q_len == 1
+        return self.max_q_len == 1 and self.scores is None
 
     def __str__(self) -> str:
         if self.is_decode:

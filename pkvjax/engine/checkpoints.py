@@ -102,7 +102,7 @@ class Checkpoints:
 
     def _prompt_anchors(self, sequence: Sequence, start: int) -> Iterator[tuple[int, bytes]]:
         """Those after `start` from which the prompt could be continued, with their keys."""
-        last = len(sequence.request.prompt) - 1
+        last = sequence.request.first_scored
         keys = self._keys.of(sequence, last)
         while (start := self._anchor_after(start)) <= last:
             yield start, keys[start // self._keys.size - 1]

@@ -1,114 +1,130 @@
-"""The engine: the samples under way, and the steps that advance them."""
+"""The engine of one device or mesh: the samples under way, and the steps that advance them."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from pkvjax.cache.failure import Failure, OutOfPagesError, Reason, raise_failure
 from pkvjax.cache.kv_cache import KVCache
-from pkvjax.engine import steps
+from pkvjax.decoding.model import FlatModel
+from pkvjax.engine import scoring, steps
 from pkvjax.engine.interrupts import uninterrupted
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.runner import Outcome, Runner
 from pkvjax.engine.scheduler import Scheduler, Step
 from pkvjax.engine.sequence import Sequence
-from pkvjax.engine.weights import Weights
+
+
+class _Dispatched(NamedTuple):
+    step: Step
+    weight_version: int
+    retried: set[Sequence]  # have started again since, and so take nothing of it
+    finish: Callable[[], Outcome]
 
 
 class Engine:
-    """Runs one step ahead: it dispatches a step, and then reads the tokens of the one before.
+    """Runs one step ahead: it dispatches a step, and then collects the tokens of the one before.
 
-    A sample's tokens on the host are all that it needs to go on. So after new weights, an error or
-    an interrupt, the engine forgets every page and computes its samples again.
+    Anything else may be done between the two. A sample's tokens on the host are all that it needs
+    to go on. So after new weights, an error or an interrupt, the engine forgets every page and
+    computes its samples again.
     """
 
-    def __init__(
-        self, weights: Weights, runner: Runner, new_scheduler: Callable[[], Scheduler]
-    ) -> None:
-        self.weights, self._runner, self._new_scheduler = weights, runner, new_scheduler
-        self.sizes = runner.cache_shape.sizes[0]
+    def __init__(self, runner: Runner, new_scheduler: Callable[[int], Scheduler]) -> None:
+        self.runner, self._new_scheduler = runner, new_scheduler
         self.live: dict[int, Sequence] = {}  # by id, oldest first
-        self._num_weight_changes = 0
-        self._scheduler = new_scheduler()
-        self._in_flight: tuple[Step, Outcome] | None = None
-        self._unwanted: list[int] = []
-        self._is_consistent, self._is_busy = True, False
+        self._weight_version = 0
+        self._scheduler = new_scheduler(0)
+        self._running: tuple[_Dispatched, Outcome] | None = None
+        self._next: _Dispatched | None = None
+        self._is_consistent = True
 
     @property
     def cache(self) -> KVCache:
         with self._changing():
-            return self._runner.cache(self._scheduler.tables)
+            return self.runner.cache(self._scheduler.tables)
 
-    def add(self, sequences: Iterable[Sequence], inbox: dict[int, Sequence]) -> None:
-        self.weights.doubt()
+    @property
+    def awaited(self) -> Any:
+        """An array that `collect` would wait for, or None."""
+        return self._running and self._running[1].result.drawn
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
         with self._changing(), uninterrupted():
             for sequence in sequences:
-                self.live[sequence.id], sequence.inbox = sequence, inbox
+                self.live[sequence.id] = sequence
                 self._scheduler.add(sequence)
 
     def remove(self, ids: Iterable[int]) -> None:
         """Ends those of `ids` that are under way."""
-        self._unwanted += ids
-        # The garbage collector can close a stream in the middle of a step.
-        if not self._is_busy:
-            with self._changing(), uninterrupted():
-                while self._unwanted:
-                    if sequence := self.live.get(self._unwanted.pop()):
-                        self._retire(sequence)
+        with self._changing(), uninterrupted():
+            for sequence in filter(None, map(self.live.get, ids)):
+                self._retire(sequence)
 
-    def set_model(self, model: Any) -> None:
-        if self.weights.replace(model):
-            self._runner.forget_programs()
-        self._forget_old_weights()
+    def renew(self, weight_version: int, *, keep_cache: bool) -> None:
+        """For new weights."""
+        self._weight_version = weight_version
+        if not keep_cache:
+            return self.restart()
+        with self._changing():
+            self._scheduler.renew(weight_version)
 
-    def refresh_weights(self) -> int:
-        """Notices weights that were updated in place. Returns how often they have changed."""
-        with uninterrupted():
-            if self.live and self.weights.refresh():
-                self._forget_old_weights()
-        return self._num_weight_changes
+    def restart(self) -> None:
+        self._is_consistent = False
+        self.runner.recover()
+        self._scheduler = self._new_scheduler(self._weight_version)
+        self._running = self._next = None
+        for sequence in self.live.values():
+            self._scheduler.add(sequence)
+        self._is_consistent = True
 
-    def release_memory(self) -> None:
-        self._restart()
-        self._runner.free()
-        self.weights.unload()
-
-    def step(self, progress: Progress) -> None:
-        """Advances the samples. Each that gets tokens or ends is put into its inbox."""
-        if self._unwanted:
-            self.remove(())
-        if not self.live:
-            return
-        self.refresh_weights()
-        model = self.weights.loaded
-        assert model is not None
+    @contextlib.contextmanager
+    def dispatching(self, model: FlatModel, progress: Progress) -> Iterator[None]:
+        """Plans a step on entry and dispatches it on exit, so that engines compile side by side."""
         with self._changing(), jax.transfer_guard("allow"):
-            if self._in_flight is None:
+            if self._running is None and self._next is None:
                 progress.stats.preemptions += self._scheduler.preempt()
-            step = self._scheduler.plan()
-            finish = step and self._runner.dispatch(step, model, self._scheduler, progress)
-            if self._in_flight is not None:
-                self._collect(*self._in_flight, progress)
-            self._in_flight = (step, finish()) if step and finish and self.live else None
+            if step := None if self._next else self._scheduler.plan():
+                self.runner.prepare(step.shape, model, self._scheduler, progress)
+            yield
+            if step:
+                finish = self.runner.dispatch(step, model, progress)
+                self._next = _Dispatched(step, self._weight_version, set(), finish)
 
-    def _collect(self, step: Step, outcome: Outcome, progress: Progress) -> None:
+    def collect(self, progress: Progress) -> None:
+        """Each sample that gets tokens or ends is put into its inbox."""
+        with self._changing(), jax.transfer_guard("allow"):
+            if self._running is not None:
+                self._read(*self._running, progress)
+            self._running, self._next = self._next and (self._next, self._next.finish()), None
+
+    def _read(self, dispatched: _Dispatched, outcome: Outcome, progress: Progress) -> None:
+        (step, version, retried, _), stats = dispatched, progress.stats
         if outcome.failure is not None:
             _check_flag(step, outcome.failure)
-        all_drawn, stats = steps.read(outcome.result, len(step.feeds)), progress.stats
+        all_drawn = steps.read(outcome.result, len(step.feeds))
+        news = [
+            (feed, drawn)
+            for feed, drawn in zip(step.feeds, all_drawn, strict=True)
+            if feed.draws and feed.sequence.request.targets is None
+        ]
+        news += scoring.read(outcome.scores, step.feeds) if outcome.scores else ()
         with uninterrupted():
             counts = [len(drawn.tokens) + bool(drawn.fault) for drawn in all_drawn]
             stats.steps += max(counts)
             stats.computed_tokens += sum(
                 counts if step.loops else (f.num_tokens for f in step.feeds)
             )
-            pairs = sorted(zip(step.feeds, all_drawn, strict=True), key=lambda x: x[0].sequence.id)
-            for (sequence, _, _, draws), drawn in pairs:
-                if draws and self.live.get(sequence.id) is sequence:
-                    stats.generated_tokens += sequence.extend(drawn)
-                    self._report(sequence)
+            for (sequence, start, *_), drawn in sorted(news, key=lambda x: x[0].sequence.id):
+                if sequence.id not in self.live or sequence in retried:
+                    continue
+                if sequence.request.targets is None:
+                    stats.generated_tokens += sequence.extend(drawn, version)
+                else:
+                    sequence.add_scores(drawn, start, version)
+                self._report(sequence)
             progress.tick()
 
     def _report(self, sequence: Sequence) -> None:
@@ -116,9 +132,10 @@ class Engine:
             # A NaN spreads to the earlier tokens of its step, so pages that another prompt wrote
             # may be to blame. The sample gets one more try, on pages of its own.
             self._scheduler.remove(sequence)
-            sequence = dataclasses.replace(sequence, fault=0, may_reuse=False, num_cached_tokens=0)
-            self.live[sequence.id] = sequence
+            sequence.fault, sequence.may_reuse, sequence.num_cached_tokens = 0, False, 0
             self._scheduler.add(sequence, first=True)
+            if self._next is not None:
+                self._next.retried.add(sequence)
         sequence.inbox[sequence.id] = sequence
         if sequence.is_done:
             self._retire(sequence)
@@ -127,32 +144,16 @@ class Engine:
         del self.live[sequence.id]
         self._scheduler.remove(sequence)
         if not self.live:
-            self._in_flight = None
-            self.weights.unload()
-
-    def _forget_old_weights(self) -> None:
-        self._num_weight_changes += 1
-        self._restart()
-
-    def _restart(self) -> None:
-        self._is_consistent = False
-        self._runner.recover()
-        self._scheduler, self._in_flight = self._new_scheduler(), None
-        for sequence in self.live.values():
-            self._scheduler.add(sequence)
-        self._is_consistent = True
+            self._running = self._next = None
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         """If an exception leaves a change half made, the next change restarts the engine first."""
         if not self._is_consistent:
-            self._restart()
-        try:
-            self._is_consistent, self._is_busy = False, True
-            yield
-            self._is_consistent = True
-        finally:
-            self._is_busy = False
+            self.restart()
+        self._is_consistent = False
+        yield
+        self._is_consistent = True
 
 
 def _check_flag(step: Step, failure: Failure) -> None:

@@ -1,8 +1,9 @@
 """`LLM`: text in, text out."""
 
 import contextlib
-import threading
-from collections.abc import Generator, Iterable, Mapping
+import dataclasses
+import functools
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,22 +11,27 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from pkvjax._checks import int_at_least, positive_int
+from pkvjax._checks import check_instance, int_at_least, positive_int
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.decoding.model import CacheNeeds
-from pkvjax.decoding.sampling import Sampling
-from pkvjax.engine.delivery import OutputCollector
+from pkvjax.engine.adapters import Adapter, Names
+from pkvjax.engine.call import AdapterName, Call, takes_fields_of
+from pkvjax.engine.coroutines import Coroutines
+from pkvjax.engine.delivery import Collector, Desk
 from pkvjax.engine.interrupts import uninterrupted
-from pkvjax.engine.loading import load
+from pkvjax.engine.loading import check_devices, load
 from pkvjax.engine.progress import Progress, Stats, is_shown
-from pkvjax.engine.requests import Checker
-from pkvjax.engine.sequence import Chunk, Completion, Sequence
-from pkvjax.engine.sizing import make_engine
+from pkvjax.engine.replicas import Replicas
+from pkvjax.engine.requests import Checker, as_list, copied, optional_size
+from pkvjax.engine.results import Chunk, Completion
+from pkvjax.engine.sequence import Sequence
+from pkvjax.engine.sizing import make_engines
 from pkvjax.hub.files import Location
+from pkvjax.text.chat import Messages, check_options
+from pkvjax.text.continuation import next_turn
 from pkvjax.text.detokenizer import detokenize
 from pkvjax.text.encoding import NO_TOKENIZER, boolean, encode, token_ids
-
-_GREEDY = Sampling()
+from pkvjax.text.tokenizer import Tokenizer
 
 
 class LLM:
@@ -40,7 +46,8 @@ class LLM:
     `revision`, `adapter` and `batch_invariant` are those of `CausalLM.from_pretrained`.
     `free_windows` is that of `KVCache.create`. By default a `CausalLM` with a window has it, unless
     `num_pages` is given. `num_states` counts the states of recurrent layers, for rows and for
-    prefixes, and by default it too follows from free memory.
+    prefixes, and by default it too follows from free memory. Each of `devices` gets a replica of
+    the model and a pool. A step has requests of at most `max_adapters` added adapters.
     """
 
     @jax.transfer_guard("allow")  # loading the weights and making the pool are deliberate transfers
@@ -64,13 +71,17 @@ class LLM:
         free_windows: bool | None = None,
         batch_invariant: bool = False,
         num_states: int | None = None,
+        max_adapters: int = 8,
+        devices: Iterable[jax.Device] | None = None,
     ) -> None:
-        num_pages = _optional_size("num_pages", num_pages)
+        num_pages = optional_size("num_pages", num_pages)
         page_size = positive_int("page_size", page_size)
-        max_seq_len = _optional_size("max_seq_len", max_seq_len)
-        max_batch_tokens = _optional_size("max_batch_tokens", max_batch_tokens)
-        max_seqs = _optional_size("max_seqs", max_seqs)
-        num_states = _optional_size("num_states", num_states)
+        max_seq_len = optional_size("max_seq_len", max_seq_len)
+        max_batch_tokens = optional_size("max_batch_tokens", max_batch_tokens)
+        max_seqs = optional_size("max_seqs", max_seqs)
+        num_states = optional_size("num_states", num_states)
+        max_adapters = positive_int("max_adapters", max_adapters)
+        devices = check_devices(devices, getattr(name_or_folder, "mesh", None) or mesh)
         model, self._tokenizer, eos_ids, suppressed = load(
             name_or_folder,
             tokenizer=tokenizer,
@@ -89,7 +100,7 @@ class LLM:
                 "most tokens that a prompt and its output may have together."
             )
         needs = CacheNeeds.of(model, dtype, mesh)
-        self._engine = make_engine(
+        replicas = make_engines(
             model,
             needs,
             num_pages=num_pages,
@@ -102,49 +113,87 @@ class LLM:
             prefix_caching=bool(prefix_caching),
             free_windows=free_windows,
             suppressed=suppressed,
+            max_adapters=max_adapters,
+            devices=devices,
         )
+        self._weights, self._desk = replicas.weights, Desk(replicas)
+        self._adapters = Names(lambda: replicas.weights.model)
         self._checker = Checker(
-            self._tokenizer, eos_ids, model.vocab_size, max_seq_len, self._engine.sizes
+            self._tokenizer,
+            eos_ids,
+            model.vocab_size,
+            replicas.sizes,
+            max_seq_len,
+            self._adapters.find,
         )
-        self._shows_progress, self._progress = progress, Progress(notices=False)
-        self._lock = threading.RLock()
-        self._collectors: dict[int, OutputCollector] = {}  # by the thread that started each call
-        # The samples from `submit` that `step` has yet to return, and those of them with news.
-        self._pending: set[int] = set()
-        self._inbox: dict[int, Sequence] = {}
+        self._shows_progress = progress
+        self._submitted = Collector(self._tokenizer)
+        self._coroutines = Coroutines(self._desk, functools.partial(_joining, progress))
+        self._has_peers = needs.mesh is not None and len(needs.mesh.local_devices) < needs.mesh.size
 
     @property
     def model(self) -> Any:
-        """The model. Assign new weights of the same shapes, or update them in place.
-
-        Either way nothing is compiled again, unless LoRA comes, goes or changes its settings.
-        Prefixes from the old weights are dropped, submitted samples are computed again and go on,
-        and a stream ends.
-        """
-        return self._engine.weights.model
+        """The model. To assign it is to call `update`, and so is to change its weights in place."""
+        return self._weights.model
 
     @model.setter
     def model(self, model: Any) -> None:
-        with self._lock:
-            self._engine.set_model(model)
-            for thread in list(self._collectors):
-                self._end_call(thread)
+        self.update(model)
+
+    def update(self, model: Any, *, keep_cache: bool = False) -> None:
+        """Takes new weights of the same shapes, with which pending samples go on.
+
+        Those are computed again, unless `keep_cache` lets them attend to the keys that they have.
+        No later request finds a prefix from the old weights. Nothing is compiled again, unless
+        LoRA comes, goes or changes its settings.
+        """
+        keeps = boolean("keep_cache", keep_cache)
+        self._desk.use(lambda replicas: replicas.update(model, keep_cache=keeps))
+
+    @property
+    def weight_version(self) -> int:
+        """How often the weights have changed."""
+
+        def count(replicas: Replicas) -> int:
+            replicas.weights.doubt()
+            replicas.refresh_weights()
+            replicas.unload_if_idle()
+            return replicas.weight_version
+
+        return self._desk.use(count)
+
+    @jax.transfer_guard("allow")
+    def add_adapter(self, name: str, source: Any) -> None:
+        """Lets requests choose the LoRA of `source`: a model, a folder or a hub name. It is copied.
+
+        It replaces any adapter of that name. A request keeps the adapter that it was made with.
+        """
+        if not (isinstance(name, str) and name):
+            raise TypeError(f"name must be a string that is not empty, got {name!r:.80}.")
+        adapter = Adapter.read(source, self._adapters.model_for("add_adapter"))
+        self._desk.use(lambda replicas: replicas.expect(adapter))
+        self._adapters.added[name] = adapter
+
+    def remove_adapter(self, name: str) -> None:
+        """Pending samples that have it still finish."""
+        self._adapters.named("name", name)
+        del self._adapters.added[name]
 
     @property
     def cache(self) -> KVCache:
-        """The cache as it is now, to look at. The next step donates it."""
-        with self._lock, jax.transfer_guard("allow"):
-            return self._engine.cache
+        """The cache as it is now, of the first replica, to look at. The next step donates it."""
+        with jax.transfer_guard("allow"):
+            return self._desk.use(lambda replicas: replicas.engines[0].cache)
 
     @property
     def stats(self) -> Stats:
-        """The work of the latest call, or for `submit`, the work since the engine was last idle."""
-        return self._progress.stats
+        """The work of the latest call, or for `submit` and coroutines, since it was last idle."""
+        return self._desk.progress.stats
 
     @property
     def num_pending(self) -> int:
         """The samples that `submit` has taken and `step` has not yet returned."""
-        return len(self._pending)
+        return len(self._submitted.pending)
 
     def encode(
         self, prompt: Any, *, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -160,31 +209,46 @@ class LLM:
 
     def decode(self, tokens: Any, *, skip_special_tokens: bool = True) -> str:
         """The text of one list of token ids."""
-        if self._tokenizer is None:
-            raise ValueError(f"decode gives text, but {NO_TOKENIZER}.")
+        tokenizer = self._text("decode")
         ids = token_ids("tokens", tokens, self._checker.vocab_size, "one list of token ids")
         skips = boolean("skip_special_tokens", skip_special_tokens)
-        return detokenize(self._tokenizer, (), ids.tolist(), ended=False, skip_special_tokens=skips)
+        return detokenize(tokenizer, (), ids.tolist(), ended=False, skip_special_tokens=skips)
 
-    def generate(
+    def next_turn(
         self,
-        prompts: Any,
+        result: Completion,
+        messages: Messages,
         *,
-        max_new_tokens: int | Iterable[int],
-        sampling: Sampling | Iterable[Sampling] = _GREEDY,
-        n: int = 1,
-        eos_ids: Iterable[int] | None = None,
-        seed: int | Iterable[int] | None = None,
-        stop: str | Iterable[str] = (),
-        top_logprobs: int = 0,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        skip_special_tokens: bool = True,
-    ) -> list[Completion]:
+    ) -> list[int]:
+        """The prompt for the next reply: the tokens of `result` as they are, then `messages`."""
+        check_instance("result", result, Completion, "Pass one of the results of generate.")
+        if not (isinstance(messages, list | tuple) and messages):
+            raise TypeError(f"messages must be a list of chat messages, got {messages!r:.80}.")
+        tokenizer, options = self._text("next_turn"), check_options(chat_template_kwargs)
+        turn = next_turn(tokenizer, result.tokens, messages, self._checker.eos_ids, options)
+        return result.prompt_tokens + result.tokens + turn
+
+    def parse(
+        self, result: Completion, *, template: Any = None, tools: Any = None
+    ) -> dict[str, Any]:
+        """A reply as a chat message, with its reasoning and tool calls.
+
+        `template` and `tools` are those of transformers' `parse_response`. The template is by
+        default the `response_template` of the tokenizer.
+        """
+        check_instance("result", result, Completion, "Pass one of the results of generate.")
+        return self._text("parse").parse_reply(result.prompt_tokens, result.tokens, template, tools)
+
+    @takes_fields_of(Call)
+    def generate(self, call: Call) -> list[Completion]:
         """Continues each prompt `n` times. Sample `j` of prompt `i` is result `i * n + j`.
 
         A prompt is a string, a list of token ids, or a list of chat messages, to which the chat
-        template is applied with `chat_template_kwargs`. A sample ends after `max_new_tokens`, a
-        token in `eos_ids` (by default the checkpoint's) or a string in `stop`. `max_new_tokens`,
+        template is applied with `chat_template_kwargs`. A sample ends after `max_new_tokens` (by
+        default at the end of the context), a token in `eos_ids` (by default the checkpoint's) or a
+        string in `stop`. Its text fits any `grammar`. `adapter` is None for the model as it is,
+        False for that without its LoRA, or a name from `add_adapter`. Those two, `max_new_tokens`,
         `sampling` and `seed` are each one value, or a list with one for each prompt.
 
         The k-th call without a `seed` takes the seed k, counted from 0. A sample's random numbers
@@ -194,69 +258,55 @@ class LLM:
         If a sample's logits are NaN or ban every token, the others finish, and then this raises a
         `FloatingPointError`. Its `results` are theirs, with None for each sample that failed.
         """
-        given = max_new_tokens, sampling, n, eos_ids, seed, stop, top_logprobs, chat_template_kwargs
-        with self._lock:
-            sequences = self._checker.sequences(prompts, *given, skip_special_tokens)
-            results: list[Any] = [None] * len(sequences)
-            try:
-                with contextlib.closing(self._run(sequences, streams=False)) as finished:
-                    for index, result in finished:
-                        results[index] = result
-            except FloatingPointError as error:
-                error.results = results  # type: ignore[attr-defined]
-                raise
-        return results
+        return self._results(self._sequences(self._checker.prepare(call)))
 
-    def stream(
+    @takes_fields_of(Call)
+    def stream(self, call: Call) -> Generator[Chunk, None, None]:
+        """Like `generate`, but yields a chunk for every token. Leaving the loop frees the pages."""
+        sequences = self._sequences(self._checker.prepare(call, streams=True))
+        # A bar would be drawn over the text that a stream's reader prints.
+        progress = functools.partial(Progress, notices=is_shown(self._shows_progress), is_own=True)
+        return self._desk.run(Collector(self._tokenizer, streams=True), sequences, progress)
+
+    @takes_fields_of(Call)
+    async def agenerate(self, call: Call) -> list[Completion]:
+        """`generate`, without blocking the event loop. Cancelling it frees the pages."""
+        collector = Collector(self._tokenizer)
+        async for _ in self._in_background(collector, call):
+            pass
+        return collector.results
+
+    @takes_fields_of(Call)
+    def astream(self, call: Call) -> AsyncGenerator[Chunk, None]:
+        """`stream`, for `async for`."""
+        return self._in_background(Collector(self._tokenizer, streams=True), call)
+
+    def score(
         self,
         prompts: Any,
+        completions: Any = None,
         *,
-        max_new_tokens: int | Iterable[int],
-        sampling: Sampling | Iterable[Sampling] = _GREEDY,
-        n: int = 1,
-        eos_ids: Iterable[int] | None = None,
-        seed: int | Iterable[int] | None = None,
-        stop: str | Iterable[str] = (),
         top_logprobs: int = 0,
+        adapter: AdapterName | Iterable[AdapterName] = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        skip_special_tokens: bool = True,
-    ) -> Generator[Chunk, None, None]:
-        """Like `generate`, but yields a chunk for every token as it comes.
+    ) -> list[Completion]:
+        """The results that `generate` would give if it drew `completions`, one for each prompt.
 
-        Leaving the loop early frees the pages. New weights end the stream, and so does another
-        call of `generate` or `stream` from the same thread.
+        A completion is a string or a list of token ids. Without them, each prompt is cut after its
+        first token, and the rest is scored.
         """
-        given = max_new_tokens, sampling, n, eos_ids, seed, stop, top_logprobs, chat_template_kwargs
-        with self._lock:
-            sequences = self._checker.sequences(prompts, *given, skip_special_tokens, streams=True)
-        return self._run(sequences, streams=True)
+        given = prompts, completions, top_logprobs, adapter, chat_template_kwargs
+        return self._results(self._sequences(functools.partial(self._checker.to_score, *given)))
 
-    def submit(
-        self,
-        prompts: Any,
-        *,
-        max_new_tokens: int | Iterable[int],
-        sampling: Sampling | Iterable[Sampling] = _GREEDY,
-        n: int = 1,
-        eos_ids: Iterable[int] | None = None,
-        seed: int | Iterable[int] | None = None,
-        stop: str | Iterable[str] = (),
-        top_logprobs: int = 0,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        skip_special_tokens: bool = True,
-    ) -> list[int]:
+    @takes_fields_of(Call)
+    def submit(self, call: Call) -> list[int]:
         """Queues what `generate` would run, and returns an id for each of its results, in order."""
-        given = max_new_tokens, sampling, n, eos_ids, seed, stop, top_logprobs, chat_template_kwargs
         ids: list[int] = []
         try:
-            with self._lock:
-                sequences = self._checker.sequences(prompts, *given, skip_special_tokens)
-                if not (self._pending or self._engine.live):
-                    self._progress = Progress(notices=is_shown(self._shows_progress))
-                ids = [sequence.id for sequence in sequences]
-                with uninterrupted():
-                    self._engine.add(sequences, self._inbox)
-                    self._pending.update(ids)
+            sequences = self._sequences(self._checker.prepare(call))
+            ids = [sequence.id for sequence in sequences]
+            progress = _joining(self._shows_progress)
+            self._desk.open(self._submitted, sequences, progress)
             return ids
         except KeyboardInterrupt:
             self.cancel(ids)  # the caller never learnt of them
@@ -268,91 +318,92 @@ class LLM:
         A sample whose logits are NaN or ban every token raises a `FloatingPointError` that has its
         `id`. The others lose nothing, and the next call goes on with them.
         """
-        taken: dict[int, Sequence] = {}
+        submitted, taken = self._submitted, list[Sequence]()
+
+        def take(_: Replicas) -> None:
+            done = [sequence for sequence in submitted.inbox.values() if sequence.is_done]
+            taken.extend([sequence for sequence in done if sequence.fault][:1] or done)
+            submitted.forget([sequence.id for sequence in taken])
+
         try:
-            with self._lock:
-                if self._pending:
-                    self._engine.step(self._progress)
-                done = [sequence for sequence in self._inbox.values() if sequence.is_done]
-                failed = next((sequence for sequence in done if sequence.fault), None)
-                taken = {sequence.id: sequence for sequence in ([failed] if failed else done)}
-                self._forget(taken)
-                if failed:
-                    raise failed.error()
-                results = [(each.id, each.completion(self._tokenizer)) for each in done]
+            if submitted.pending:
+                self._desk.step()
+            self._desk.use(take)
+            if taken and taken[0].fault:
+                raise taken[0].error()
+            results = [(each.id, each.completion(self._tokenizer)) for each in taken]
             return results
         except KeyboardInterrupt:
-            # The caller never got these, so the next step returns them.
-            self._inbox.update(taken)
-            self._pending.update(taken)
+            submitted.add(taken)  # the caller never got these, so the next step returns them
             raise
 
-    def cancel(self, ids: int | Iterable[int]) -> None:
-        """Drops submitted samples and frees their pages. Ids no longer pending are ignored."""
-        given: Any = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
-        given = given if isinstance(given, Iterable) else [given]
-        ids = [int_at_least("ids", each, 0) for each in given]
-        with self._lock:
-            if ids and max(ids) >= self._checker.num_made:
-                raise ValueError(f"ids holds {max(ids)}, which is no id that submit has returned.")
-            ids = [each for each in ids if each in self._pending]
+    def peek(self, ids: int | Iterable[int]) -> list[Completion | None]:
+        """What submitted samples have so far, with None for each id that is no longer pending."""
+        checked = self._checked_ids(ids)
+        return self._desk.use(lambda _: list(map(self._submitted.so_far, checked)))
+
+    def cancel(self, ids: int | Iterable[int]) -> list[Completion | None]:
+        """Drops submitted samples, frees their pages, and returns what `peek` would have."""
+        checked = self._checked_ids(ids)
+
+        def drop(replicas: Replicas) -> list[Completion | None]:
+            results = self.peek(checked)
             with uninterrupted():
-                self._engine.remove(ids)
-                self._forget(ids)
+                replicas.remove([each for each in checked if each in self._submitted.pending])
+                self._submitted.forget(checked)
+            return results
+
+        return self._desk.use(drop)
 
     def release_memory(self) -> None:
         """Frees the pool, for a trainer in this process. Whatever next needs it makes it again.
 
         Cached prefixes are lost. Pending samples are computed again and go on.
         """
-        with self._lock:
-            self._engine.release_memory()
+        self._desk.use(Replicas.release_memory)
 
-    def _run(self, sequences: list[Sequence], *, streams: bool) -> Generator[Any, None, None]:
-        """Steps until `sequences` are done. Yields chunks, or else each index and its result."""
-        engine, show = self._engine, is_shown(self._shows_progress)
-        # A bar would be drawn over the text that a stream's reader prints.
-        progress = Progress(notices=show, watched=sequences if show and not streams else None)
-        collector, thread = OutputCollector(sequences, progress), threading.get_ident()
-        try:
-            with self._lock:
-                self._end_call(thread)
-                self._collectors[thread], self._progress = collector, progress
-                engine.add(sequences, collector.inbox)
-                weights = engine.refresh_weights()
-            while collector.num_left:
-                with self._lock:
-                    is_stale = streams and engine.refresh_weights() != weights
-                    if is_stale or self._collectors.get(thread) is not collector:
-                        raise RuntimeError(
-                            "This stream was ended by a later call or by new weights. A thread "
-                            "runs one call at a time: read a stream to its end, or use submit."
-                        )
-                    engine.step(progress)
-                    news = collector.chunks() if streams else collector.results(self._tokenizer)
-                yield from news
-        finally:
-            progress.close()
-            with self._lock:
-                if self._collectors.get(thread) is collector:
-                    self._end_call(thread)
-        if collector.error is not None:
-            raise collector.error
+    def _sequences(self, make: Callable[[], list[Sequence]]) -> list[Sequence]:
+        """One call at a time takes ids and a seed."""
+        return self._desk.use(lambda _: make())
 
-    def _forget(self, ids: Iterable[int]) -> None:
-        for each in ids:
-            self._pending.discard(each)
-            self._inbox.pop(each, None)
+    def _results(self, sequences: list[Sequence]) -> list[Completion]:
+        collector, show = Collector(self._tokenizer), is_shown(self._shows_progress)
+        options: Any = {"notices": show, "watched": sequences if show else None, "is_own": True}
+        steps = self._desk.run(collector, sequences, functools.partial(Progress, **options))
+        with contextlib.closing(steps):
+            next(steps, None)  # it yields nothing
+        return collector.results
 
-    def _end_call(self, thread: int) -> None:
-        if collector := self._collectors.get(thread):
-            self._engine.remove(collector.ids)
-            self._collectors.pop(thread, None)
+    def _in_background(self, collector: Collector, call: Call) -> AsyncGenerator[Chunk, None]:
+        if self._has_peers:
+            raise ValueError(
+                "The mesh has several processes, which must all take the same steps, and a "
+                "coroutine's depend on time. Use generate, or submit and step."
+            )
+        prompts, options = copied(as_list(call.prompts)), copied(call.chat_template_kwargs)
+        call = dataclasses.replace(call, prompts=prompts, chat_template_kwargs=options)
+        return self._coroutines.run(
+            collector, self._checker.prepare(call, streams=collector.streams)
+        )
+
+    def _checked_ids(self, ids: Any) -> list[int]:
+        given = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
+        given = given if isinstance(given, Iterable) else [given]
+        ids = [int_at_least("ids", each, 0) for each in given]
+        if ids and max(ids) >= self._checker.num_made:
+            raise ValueError(f"ids holds {max(ids)}, which is no id that submit has returned.")
+        return ids
+
+    def _text(self, name: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError(f"{name} needs text, but {NO_TOKENIZER}.")
+        return self._tokenizer
 
     def __repr__(self) -> str:
-        sizes = self._engine.sizes
+        sizes = self._checker.sizes
         return f"LLM({self.model!r}, {sizes.num_pages} pages of {sizes.page_size} tokens)"
 
 
-def _optional_size(name: str, value: int | None) -> int | None:
-    return None if value is None else positive_int(name, value)
+def _joining(progress: bool | None) -> Progress:
+    """For a call that counts with the others until the engine is idle."""
+    return Progress(notices=is_shown(progress))

@@ -2,9 +2,11 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -82,6 +84,24 @@ def load(
     if text is not None and text.eos_id is not None and text.eos_id < model.vocab_size:
         ends += (text.eos_id,)
     return Loaded(model, text, frozenset(ends), suppressed)
+
+
+def check_devices(devices: Any, mesh: Mesh | None) -> list[jax.Device] | None:
+    if devices is None:
+        return None
+    found = list(devices) if isinstance(devices, Iterable) else []
+    if not (found and all(isinstance(device, jax.Device) for device in found)):
+        raise TypeError(f"devices must be a list such as jax.local_devices(), got {devices!r:.80}.")
+    if mesh is not None:
+        raise ValueError(
+            "devices repeats the model, but it has a mesh, which divides it. Leave out one of them."
+        )
+    is_local = all(device in device.client.local_devices() for device in found)
+    if len(set(found)) < len(found) or len({x.device_kind for x in found}) > 1 or not is_local:
+        raise ValueError(
+            f"devices is {found}. Give devices of one kind and of this process, each of them once."
+        )
+    return found
 
 
 def _tokenizer_folder(location: Location, revision: str | None) -> Path:

@@ -52,7 +52,7 @@ class Program:
         def new_jits(*_: Any) -> Callable[..., Any]:
             # `jit` keeps what it compiled for as long as the function lives.
             own = functools.partial(function)
-            settings = {"static_argnums": range(num_static), "donate_argnames": donated}
+            settings: Any = {"static_argnums": range(num_static), "donate_argnames": donated}
             return functools.cache(lambda *x: jax.jit(own, compiler_options=dict(x), **settings))
 
         self._jits = new_jits()

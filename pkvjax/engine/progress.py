@@ -34,14 +34,17 @@ def is_shown(progress: bool | None) -> bool:
 class Progress:
     """Counts a call's work. `notices` says when it is compiling, and a bar shows `watched`."""
 
-    def __init__(self, *, notices: bool, watched: list[Sequence] | None = None) -> None:
-        self.stats = Stats()
+    def __init__(
+        self, *, notices: bool, watched: list[Sequence] | None = None, is_own: bool = False
+    ) -> None:
+        """Without `is_own`, it goes on counting for later calls until the engine is idle."""
+        self.stats, self.is_own = Stats(), is_own
         self._notices = notices
         self._start = time.perf_counter()
         self._num_done, self._num_sequences = 0, len(watched or ())
         self._bar: Any = None
         if watched is not None:
-            total = sum(sequence.request.max_new_tokens for sequence in watched)
+            total = sum(map(_most_tokens, watched))
             self._bar = tqdm(desc=self._title(), total=total, unit=" tokens")
 
     def _title(self) -> str:
@@ -55,7 +58,7 @@ class Progress:
         if self._bar is not None:
             if sequence.is_done:
                 self._num_done += 1
-                self._bar.total -= sequence.request.max_new_tokens - len(sequence.tokens)
+                self._bar.total -= _most_tokens(sequence) - len(sequence.logprobs)
                 self._bar.set_description(self._title(), refresh=False)
             self._bar.update(count)
 
@@ -76,3 +79,8 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def _most_tokens(sequence: Sequence) -> int:
+    request = sequence.request
+    return request.max_new_tokens if request.targets is None else len(request.targets)

@@ -18,11 +18,12 @@ from pkvjax.cache.pools import Layers
 from pkvjax.decoding.model import FlatModel
 from pkvjax.decoding.sampling import Logits
 from pkvjax.engine import programs, steps
-from pkvjax.engine.batched_sampling import Kind, needs_own_sampler, pack_outputs, tally_entries
+from pkvjax.engine.adapters import Bank
+from pkvjax.engine.batched_sampling import FromHost, Kind, needs_own_sampler, tally_entries
 from pkvjax.engine.buckets import Shape, padded
-from pkvjax.engine.processors import Processors
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.scheduler import Feed, Scheduler, Step
+from pkvjax.engine.scoring import Scores
 from pkvjax.engine.sequence import Sequence
 
 _ENTRIES_AT_ONCE = 4096
@@ -39,18 +40,33 @@ class Outcome(NamedTuple):
     """What a step leaves on the device for the host."""
 
     result: steps.Result
+    scores: Scores | None
     failure: Failure | None  # the flag of the cache that a user's model returned
+
+
+class _Types:
+    """Notices when an argument would need other programs."""
+
+    def __init__(self) -> None:
+        self._seen: Any = None
+
+    def change_to(self, tree: Any) -> bool:
+        leaves, structure = jax.tree.flatten(tree)
+        old, self._seen = self._seen, (structure, [leaf.aval for leaf in leaves])
+        return old is not None and old != self._seen
 
 
 class Runner:
     """Dispatches steps, and never waits for one. It makes the pools when they are needed."""
 
-    def __init__(self, cache_shape: steps.CacheShape, new_cache: Callable[[], KVCache]) -> None:
-        self.cache_shape, self._new_cache = cache_shape, new_cache
+    def __init__(
+        self, cache_shape: steps.CacheShape, new_cache: Callable[[], KVCache], max_adapters: int
+    ) -> None:
+        self.cache_shape, self._new_cache, self.bank = cache_shape, new_cache, Bank(max_adapters)
         self._max_seqs = cache_shape.sizes[0].max_seqs
         # The model's by their shapes, and the sampler's by its rows.
         self._programs: dict[Shape | int, programs.Compiling] = {}
-        self._compiled_for = jax.tree.structure(None)  # what is static about the model
+        self._model, self._bank = _Types(), _Types()  # that the programs are for
         self._used: set[Hashable] = set()
         self._held: _State | None = None
 
@@ -75,14 +91,9 @@ class Runner:
             self.free()
 
     def free(self) -> None:
-        arrays, self._held = self._arrays(), None
+        arrays, self._held, self.bank.arrays = self._arrays(), None, None
         for array in arrays:
             array.delete()
-
-    def forget_programs(self) -> None:
-        """For a model of another structure, whose steps are yet to be compiled."""
-        self._programs.clear()
-        self._used.clear()
 
     def cache(self, tables: list[HostTable]) -> KVCache:
         """The pools with the scheduler's tables, as one cache."""
@@ -94,94 +105,95 @@ class Runner:
         )
         return KVCache(state.layers, snapshot, self.cache_shape.layout)
 
-    def dispatch(
-        self, step: Step, model: FlatModel, scheduler: Scheduler, progress: Progress
-    ) -> Callable[[], Outcome]:
+    def prepare(
+        self, shape: Shape, model: FlatModel, scheduler: Scheduler, progress: Progress
+    ) -> None:
+        """Brings the device up to date, and starts to compile what a step of this shape needs."""
+        self._send_changes(scheduler, progress)
+        if self._model.change_to(model):
+            self._forget(lambda _: True)
+        if shape.has_adapters and self._bank.change_to(self.bank.follow(scheduler.slots, model)):
+            self._forget(lambda name: isinstance(name, Shape) and name.has_adapters)
+        if shape not in self._programs:
+            self._compile([shape, *scheduler.forecast()], model, progress)
+
+    def dispatch(self, step: Step, model: FlatModel, progress: Progress) -> Callable[[], Outcome]:
         """Starts the model on a step, and returns a function that starts whatever is left of it.
 
         Call that after reading the tokens of the step before, which the sampler may need.
         """
-        state, shape = self.allocate(), step.shape
-        self._send_changes(scheduler, progress)
-        self._compile(shape, model, scheduler, progress)
-        is_drawn = step.loops and not any(needs_own_sampler(x.sequence.request) for x in step.feeds)
-        feeds = steps.pack_feeds(step.feeds, shape.rows, self._max_seqs, may_draw=is_drawn)
-        packed = np.concatenate([feeds, steps.pack_tokens(step)])
+        state, (shape, feeds), kind = self.allocate(), step, _kind(model)
+        is_drawn = step.loops and not any(needs_own_sampler(x.sequence.request) for x in feeds)
+        fields = steps.pack_feeds(feeds, shape.rows, self._max_seqs, may_draw=is_drawn)
+        packed = np.concatenate([fields, steps.pack_tokens(step)])
         outputs = self._run(shape, progress, *self._arguments(shape, model, packed))
-        state.layers, failure, logits = outputs[:3]
+        (state.layers, failure, logits), scores = outputs[:3], None
         if step.loops:
             state.drawings, result = outputs[3:]
+        elif shape.scores is not None:
+            scores = _fetched(outputs[3], feeds)
         if is_drawn:
-            outcome = Outcome(_fetched(result, step.feeds), failure)
+            outcome = Outcome(_fetched(result, feeds), None, failure)
             return lambda: outcome
         # Now, since a sample that turns out to have ended will have lost its row.
-        packed = steps.pack_feeds(step.feeds, shape.rows, self._max_seqs)
-        return lambda: Outcome(self._draw(logits, step.feeds, packed, model, progress), failure)
+        fields = steps.pack_feeds(feeds, shape.rows, self._max_seqs)
+        return lambda: Outcome(self._draw(kind, logits, feeds, fields, progress), scores, failure)
 
     def _draw(
-        self,
-        logits: Logits,
-        feeds: list[Feed],
-        packed: np.ndarray,
-        model: FlatModel,
-        progress: Progress,
+        self, kind: Kind, logits: Logits, feeds: list[Feed], fields: np.ndarray, progress: Progress
     ) -> steps.Result:
-        state, rows, sequences = self.allocate(), len(logits), [feed.sequence for feed in feeds]
-        requests = [sequence.request for sequence in sequences]
-        arguments = logits, state.drawings, packed
-        if not any(map(needs_own_sampler, requests)):
+        state, (rows, width) = self.allocate(), logits.shape
+        arguments = logits, state.drawings, fields
+        if not (
+            own := [x.sequence.request for x in feeds if needs_own_sampler(x.sequence.request)]
+        ):
             state.drawings, result = self._run(rows, progress, *arguments)
             return _fetched(result, feeds)
-        kind, most = _kind(model), max(request.top_logprobs for request in requests)
-        kind = kind._replace(top_logprobs=padded(most, kind.top_logprobs, logits.shape[1]))
-        outputs = pack_outputs(sequences, rows, self.cache_shape.sizes[0].max_seq_len)
-        processors = Processors.of(requests, rows)
-        layout = processors and processors.layout
-        with self._first_use(hash((kind, outputs.shape, layout)), progress):
-            state.drawings, result = steps.own_draw(layout)(kind, *arguments, processors, outputs)
+        most = max(request.top_logprobs for request in own)
+        kind = kind._replace(top_logprobs=padded(most, kind.top_logprobs, width))
+        pairs = [(feed.sequence, feed.draws) for feed in feeds]
+        known = FromHost.of(pairs, rows, self.cache_shape.sizes[0].max_seq_len)
+        layout = known.processors and known.processors.layout
+        shapes = [array.shape for array in jax.tree.leaves(known[1:])]
+        with self._first_use(hash((kind, rows, layout, *shapes)), progress):
+            state.drawings, result = steps.own_draw(layout)(kind, *arguments, known)
         return _fetched(result, feeds)
 
     def _arguments(self, shape: Shape, model: FlatModel, packed: np.ndarray) -> tuple[Any, ...]:
-        state = self.allocate()
+        state, bank = self.allocate(), self.bank.arrays if shape.has_adapters else None
         drawings = state.drawings if shape.is_decode else state.drawings.last
-        return model, state.layers, state.block_tables, drawings, packed
+        return model, bank, state.layers, state.block_tables, drawings, packed
 
     def _run(self, name: Shape | int, progress: Progress, *arguments: Any) -> Any:
         with self._first_use(name, progress, str(name) if isinstance(name, Shape) else "sampler"):
             try:
                 program = programs.result_of(self._programs[name])
             except jax.errors.JaxRuntimeError:
-                self.forget_programs()  # so that the next call tries again
+                self._forget(lambda _: True)  # so that the next call tries again
                 raise
             return program(*arguments)
 
-    def _compile(
-        self, shape: Shape, model: FlatModel, scheduler: Scheduler, progress: Progress
-    ) -> None:
-        """Starts to compile a new shape, and those that will probably follow it."""
-        if (static := jax.tree.structure(model)) != self._compiled_for:
-            self.forget_programs()
-            self._compiled_for = static
-        if shape in self._programs:
-            return
-        shapes = [
-            x for x in dict.fromkeys([shape, *scheduler.forecast()]) if x not in self._programs
-        ]
+    def _forget(self, is_stale: Callable[[Shape | int], bool]) -> None:
+        for name in list(filter(is_stale, self._programs)):
+            self._used.discard(name)
+            del self._programs[name]
+
+    def _compile(self, wanted: list[Shape], model: FlatModel, progress: Progress) -> None:
+        shapes = [shape for shape in dict.fromkeys(wanted) if shape not in self._programs]
         state, kind = self.allocate(), _kind(model)
         jax.block_until_ready(self._arrays())
         with progress.compiling(", ".join(map(str, shapes))), programs.collecting_once():
-            for each in shapes:
-                feeds = steps.pack_feeds([], each.rows, self._max_seqs)
-                packed = np.concatenate([feeds, np.zeros(each.tokens, np.int32)])
-                sizes = self.cache_shape, each, *[kind] * each.is_decode
-                program = steps.decode_loop if each.is_decode else steps.forward
-                future, types = program.start(*sizes, *self._arguments(each, model, packed))
-                if not each.is_decode and each.rows not in self._programs:
+            for shape in shapes:
+                fields = steps.pack_feeds([], shape.rows, self._max_seqs)
+                packed = np.concatenate([fields, steps.pack_tokens(Step(shape, []))])
+                static = self.cache_shape, shape, *[kind] * shape.is_decode
+                program = steps.decode_loop if shape.is_decode else steps.forward
+                future, types = program.start(*static, *self._arguments(shape, model, packed))
+                if not shape.is_decode and shape.rows not in self._programs:
                     logits = types[2].update(sharding=state.drawings.tally.sharding)
-                    self._programs[each.rows], _ = steps.draw.start(
-                        kind, logits, state.drawings, feeds
-                    )
-                self._programs[each] = future
+                    arguments = kind, logits, state.drawings, fields
+                    self._programs[shape.rows], _ = steps.draw.start(*arguments)
+                self._programs[shape] = future
 
     def _send_changes(self, scheduler: Scheduler, progress: Progress) -> None:
         """Tells the device what the scheduler has done since the last step."""
@@ -224,8 +236,9 @@ def _kind(model: FlatModel) -> Kind:
 def _repeated(array: Array) -> Sharding:
     """For an array of any rank that is whole on each of this one's devices."""
     sharding = array.sharding
-    is_named = isinstance(sharding, NamedSharding)
-    return sharding.update(spec=PartitionSpec()) if is_named else sharding
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=PartitionSpec())
+    return sharding
 
 
 def _in_pieces(entries: Int[np.ndarray, "fields n"], padding: int) -> Iterator[np.ndarray]:
@@ -237,8 +250,8 @@ def _in_pieces(entries: Int[np.ndarray, "fields n"], padding: int) -> Iterator[n
         yield piece
 
 
-def _fetched(result: steps.Result, feeds: list[Feed]) -> steps.Result:
-    """Starts to copy to the host as much of it as the feeds have asked for."""
+def _fetched(result: Any, feeds: list[Feed]) -> Any:
+    """Starts to copy to the host as much of a result or of scores as the feeds have asked for."""
     if not any(feed.sequence.request.top_logprobs for feed in feeds):
         result = result._replace(top=None)
     return jax.copy_to_host_async(result)

@@ -9,15 +9,17 @@ plans the same steps.
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pkvjax.cache.failure import Reason
 from pkvjax.cache.host_states import HostStates
 from pkvjax.cache.host_table import HostTable, find_in_all
 from pkvjax.cache.sizes import TableSizes
+from pkvjax.decoding.sampler import RANKED_AT_ONCE
+from pkvjax.engine.adapters import SlotTable
 from pkvjax.engine.batched_sampling import needs_own_sampler
-from pkvjax.engine.buckets import Buckets, Shape
+from pkvjax.engine.buckets import Buckets, Shape, padded
 from pkvjax.engine.checkpoints import Checkpoints
 from pkvjax.engine.cost import Cost
 from pkvjax.engine.sequence import PageKeys, Sequence
@@ -48,8 +50,19 @@ class Scheduler:
     """Plans steps for sequences that each fit in the empty pool."""
 
     def __init__(
-        self, sizes: tuple[TableSizes, ...], buckets: Buckets, cost: Cost, *, prefix_caching: bool
+        self,
+        sizes: tuple[TableSizes, ...],
+        buckets: Buckets,
+        cost: Cost,
+        weight_version: int = 0,
+        *,
+        prefix_caching: bool,
+        max_adapters: int = 0,
+        scores_every_token: bool = True,
     ) -> None:
+        """Without `scores_every_token`, the model has logits only for the last token of a feed."""
+        self.slots, self._scores_every_token = SlotTable(max_adapters), scores_every_token
+        self.weight_version = weight_version
         self.tables = [HostTable(x, keep_prefixes=prefix_caching) for x in sizes if not x.chunk]
         self._buckets, self._cost, self._page_size = buckets, cost, sizes[0].page_size
         self._keys, self._checkpoints = PageKeys(self._page_size, prefix_caching), None
@@ -60,11 +73,14 @@ class Scheduler:
         self._running: dict[Sequence, None] = {}  # oldest first
         self._free_rows = list(range(sizes[0].max_seqs))  # a heap, so that rows start from 0
         self._started: list[Sequence] = []
-        self._most_at_once = 0  # since there were last none
+        # Since there were last no sequences.
+        self._most_at_once, self._has_adapters = 0, False
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         if not (first or self._waiting or self._running):
-            self._most_at_once = 0
+            self._most_at_once, self._has_adapters = 0, False
+        self._has_adapters |= sequence.request.adapter is not None
+        sequence.salt = self._keys.salt(sequence.request, self.weight_version)
         sequence.row, sequence.num_fed, sequence.num_drawn = -1, 0, len(sequence.tokens)
         sequence.spares.clear()
         self._waiting[sequence] = None
@@ -72,6 +88,13 @@ class Scheduler:
         self._most_at_once = max(self._most_at_once, len(self._waiting) + len(self._running))
         if self._checkpoints:
             self._checkpoints.note_waiting(sequence, 1)
+
+    def renew(self, weight_version: int) -> None:
+        """The running sequences go on from their pages, which no other will find any more."""
+        self.weight_version = weight_version
+        for sequence in list(self._waiting):
+            self._stop_waiting(sequence)
+            self.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence. Its full pages stay cached, for the next turn of a chat."""
@@ -91,6 +114,7 @@ class Scheduler:
             table.release(sequence.row)
         if sequence.row < self._buckets.max_seqs:
             heapq.heappush(self._free_rows, sequence.row)
+        self.slots.release(sequence.request.adapter)
         del self._running[sequence]
         sequence.row = -1
 
@@ -125,6 +149,8 @@ class Scheduler:
         while room > 0 and (sequence := next(unfinished, None)):
             reach = min(table.reach(sequence.row) for table in self.tables)
             count = min(sequence.num_unfed, room, reach - sequence.num_fed)
+            if sequence.request.targets is not None and not self._scores_every_token:
+                count = min(count, max(sequence.request.first_scored - sequence.num_fed, 0) + 1)
             if count and self._checkpoints:
                 is_alone = len(self._running) + len(self._waiting) == 1
                 count = self._checkpoints.feed_prompt(sequence, count, is_alone=is_alone)
@@ -138,20 +164,21 @@ class Scheduler:
         pages_of = self.tables[0].pages_of
         feeds.sort(key=lambda feed: (feed.num_tokens > 1, pages_of(feed.sequence.row)))
         num_tokens = sum(feed.num_tokens for feed in feeds)
-        if num_tokens > len(feeds):
-            return Step(self._buckets.prefill(num_tokens), feeds)
-        shape = self._buckets.decode(len(feeds), self._most_at_once)
+        scores = _most_scores(feed.sequence for feed in feeds)
+        if num_tokens > len(feeds) or scores is not None:
+            return Step(self._prefill(num_tokens, scores), feeds)
+        shape = self._decode(len(feeds))
         return Step(shape, self._lengthened(feeds, shape))
 
     def forecast(self) -> list[Shape]:
         """The shapes that the sequences will probably need, in that order, to compile early."""
         sequences = [*self._running, *itertools.islice(self._waiting, len(self._free_rows))]
-        shapes = []
+        shapes: list[Shape] = []
         if sum(sequence.num_unfed - 1 for sequence in sequences) > self._buckets.tokens[-1]:
-            shapes += map(self._buckets.prefill, reversed(self._buckets.tokens))
+            scores = _most_scores(sequences)
+            shapes += (self._prefill(size, scores) for size in reversed(self._buckets.tokens))
         if decoding := sum(s.request.max_new_tokens > max(s.num_drawn, 1) for s in sequences):
-            counts = (min(rows, decoding) for rows in reversed(self._buckets.rows))
-            shapes += (self._buckets.decode(count, self._most_at_once) for count in counts)
+            shapes += (self._decode(min(rows, decoding)) for rows in reversed(self._buckets.rows))
         return shapes
 
     def take_started(self) -> list[Sequence]:
@@ -162,6 +189,14 @@ class Scheduler:
     def take_copies(self) -> list[tuple[int, int]]:
         """The slots of recurrent layers to copy, in order, before the step that was planned."""
         return self._checkpoints.table.take_copies() if self._checkpoints else []
+
+    def _prefill(self, tokens: int, scores: int | None) -> Shape:
+        shape = self._buckets.prefill(tokens)
+        return shape._replace(has_adapters=self._has_adapters, scores=scores)
+
+    def _decode(self, rows: int) -> Shape:
+        shape = self._buckets.decode(rows, self._most_at_once)
+        return shape._replace(has_adapters=self._has_adapters)
 
     def _steps(self, sequence: Sequence, start: int, count: int) -> int:
         """How many of `count` decode steps from `start` one dispatch may take. At least one."""
@@ -225,13 +260,15 @@ class Scheduler:
 
     def _find(self, sequence: Sequence) -> tuple[list[bytes], list[list[int]]]:
         """The keys of a waiting sequence's pages, and its cached prefix in each table."""
-        # The last token is always computed, since the next one comes from its logits.
-        keys = self._keys.of(sequence, sequence.num_known - 1)
+        # The token whose logits are needed next is always computed.
+        keys = self._keys.of(sequence, sequence.request.first_scored + len(sequence.logprobs))
         return keys, find_in_all(self.tables, keys if sequence.may_reuse else [])
 
     def _admitted(self) -> Iterator[Sequence]:
-        """Starts waiting sequences from their cached prefixes, while there are rows and pages."""
+        """Starts waiting sequences from their cached prefixes, while there is room for them."""
         for sequence in list(itertools.islice(self._waiting, len(self._free_rows))):
+            if not self.slots.has_room_for(sequence.request.adapter):
+                return
             keys, found = self._find(sequence)
             usable = keys if sequence.may_reuse else []
             if self._checkpoints and self._checkpoints.is_coming(usable[len(found[0]) :]):
@@ -252,6 +289,7 @@ class Scheduler:
         self._running[sequence] = None
         self._started.append(sequence)
         sequence.row = heapq.heappop(self._free_rows)
+        sequence.slot = self.slots.take(sequence.request.adapter)
         sequence.num_fed = len(found[0]) * self._page_size
         # The layers that see furthest may know more of the prompt than the others still hold.
         branch = len(self.tables[0].find(keys)) if len(self.tables) > 1 else 0
@@ -310,3 +348,9 @@ class Scheduler:
             self._grow(sequence)
             longer.append(Feed(sequence, start, 1 + count, draws=True))
         return longer
+
+
+def _most_scores(sequences: Iterable[Sequence]) -> int | None:
+    """`Shape.scores` for a step with these."""
+    counts = [each.request.top_logprobs for each in sequences if each.request.targets is not None]
+    return padded(max(counts), RANKED_AT_ONCE, 2**30) if counts else None

@@ -1,7 +1,7 @@
 """One sample of one prompt, from the queue to its result."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -10,47 +10,11 @@ from pkvjax.cache.failure import BAD_LOGITS, Reason
 from pkvjax.cache.host_table import chained_keys
 from pkvjax.decoding.sampling import Sampling
 from pkvjax.decoding.tracing import Traced
+from pkvjax.engine.adapters import Adapter
+from pkvjax.engine.results import Chunk, Completion, FinishReason
 from pkvjax.text.detokenizer import Detokenizer, detokenize
+from pkvjax.text.grammar import Guide
 from pkvjax.text.tokenizer import Tokenizer
-
-FinishReason = Literal["stop", "length"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Completion:
-    """One result of `LLM.generate` or `LLM.step`.
-
-    `text` is what the tokens add to the prompt, less the end token and by default special tokens.
-    It ends before a stop string, and without a tokenizer it is None. `tokens` include the end
-    token, or the one that completed a stop string, and `logprobs` are the model's own.
-    `num_cached_tokens` of the prompt were found in the cache and not computed. If `top_logprobs`
-    were asked for, they and `top_tokens` list the likeliest tokens at each position.
-    """
-
-    text: str | None
-    tokens: list[int] = dataclasses.field(repr=False)
-    logprobs: list[float] = dataclasses.field(repr=False)
-    finish_reason: FinishReason
-    num_cached_tokens: int
-    prompt_tokens: list[int] = dataclasses.field(repr=False)
-    top_tokens: list[list[int]] | None = dataclasses.field(default=None, repr=False)
-    top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class Chunk:
-    """One new token of result `index`, with the text that it settles.
-
-    `finish_reason` is None until the result's last chunk.
-    """
-
-    index: int
-    text: str | None
-    token: int
-    logprob: float
-    finish_reason: FinishReason | None
-    top_tokens: list[int] | None = dataclasses.field(default=None, repr=False)
-    top_logprobs: list[float] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -66,15 +30,26 @@ class Request:
     skip_special_tokens: bool = True
     has_stop_strings: bool = False
     processor: Traced | None = None  # its `process_logits`, as that was at the call
-    # A salt and then the keys of the prompt's full pages, from when they are first needed.
-    page_keys: list[bytes] | None = None
+    guide: Guide | None = None  # at the start of its grammar
+    adapter: Adapter | None = None
+    # The tokens to score. All but the last of them then end `prompt`, and what it draws is dropped.
+    targets: Int[np.ndarray, " length"] | None = None
+    id: int = 0
+    # For each salt, that and then the keys of the prompt's full pages, once they are needed.
+    page_keys: dict[bytes, list[bytes]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def first_scored(self) -> int:
+        """The first position whose logits are needed, and so the most that a prefix hit gives."""
+        return len(self.prompt) - (1 if self.targets is None else max(len(self.targets), 1))
 
 
 class Drawn(NamedTuple):
-    """What one dispatch drew for a sequence. A `fault` stopped it after these tokens."""
+    """What one dispatch drew or scored for a sequence. A `fault` stopped it after these tokens."""
 
     tokens: list[int]
     logprobs: list[float]
+    sampling_logprobs: list[float]
     top: Int[np.ndarray, "steps fields"] | None  # the likeliest tokens, and the bits of theirs
     fault: int
 
@@ -86,11 +61,16 @@ class Sequence:
     id: int
     request: Request
     settings: bytes  # its random key and options, as the device reads them
+    index: int = 0  # among the results of its call
     # Where its caller looks for the sequences that have news, by id.
     inbox: "dict[int, Sequence]" = dataclasses.field(default_factory=dict)
+    num_delivered: int = 0  # of its tokens
     detokenizer: Detokenizer | None = None
+    guide: Guide | None = None
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
+    sampling_logprobs: list[float] = dataclasses.field(default_factory=list)
+    weight_versions: list[int] = dataclasses.field(default_factory=list)
     top_tokens: list[list[int]] = dataclasses.field(default_factory=list)
     top_logprobs: list[list[float]] = dataclasses.field(default_factory=list)
     texts: list[str] = dataclasses.field(default_factory=list)  # if there is a detokenizer
@@ -99,9 +79,11 @@ class Sequence:
     num_cached_tokens: int | None = None  # until it first starts
     may_reuse: bool = True  # pages that it did not compute itself
     has_reused: bool = False
+    salt: bytes = b""  # of its pages' keys
 
     # While it has a row of the cache. These count the steps dispatched, which the tokens lag.
     row: int = -1
+    slot: int = 0  # of its adapter
     num_fed: int = 0
     num_drawn: int = 0
     branch: int = 0  # how many of its tokens an earlier prompt was known to share when it started
@@ -130,14 +112,16 @@ class Sequence:
         output = self.tokens[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
         return np.concatenate([prompt[start:end], np.array(output, np.int32)])
 
-    def extend(self, drawn: Drawn) -> int:
+    def extend(self, drawn: Drawn, weight_version: int) -> int:
         """Records new tokens, up to the one that ends the sample, and returns how many."""
         request, room = self.request, self.request.max_new_tokens - len(self.tokens)
         count = 0
         for count, token in enumerate(drawn.tokens, start=1):
             is_end = token in request.eos_ids
-            if is_end or count == room:
-                self.finish_reason = "stop" if is_end else "length"
+            # Where there are end tokens, a text that is whole goes on to one.
+            is_whole = self.guide and not is_end and self.guide.push(token) and not request.eos_ids
+            if is_end or is_whole or count == room:
+                self.finish_reason = "stop" if is_end or is_whole else "length"
             if self.detokenizer is not None:
                 self.texts.append(self.detokenizer.push(token, is_end=is_end, is_last=self.is_done))
                 if self.detokenizer.stopped:
@@ -147,79 +131,111 @@ class Sequence:
         else:
             self.fault = drawn.fault
         self.tokens += drawn.tokens[:count]
-        self.logprobs += drawn.logprobs[:count]
-        if (k := request.top_logprobs) and drawn.top is not None:
-            half = drawn.top.shape[1] // 2
-            self.top_tokens += drawn.top[:count, :k].tolist()
-            self.top_logprobs += drawn.top[:count, half : half + k].view(np.float32).tolist()
+        self._record(drawn, slice(count), weight_version)
         return count
 
+    def add_scores(self, scored: Drawn, start: int, weight_version: int) -> None:
+        """Records the scores of the tokens that were fed from `start` on, if they are new."""
+        first = len(self.logprobs) - max(start - self.request.first_scored, 0)
+        self._record(scored, slice(first, len(scored.tokens)), weight_version)
+        self.fault = scored.fault
+        if self.request.first_scored + len(self.logprobs) == len(self.request.prompt):
+            self.finish_reason = "length"
+
+    def _record(self, drawn: Drawn, some: slice, weight_version: int) -> None:
+        self.logprobs += (logprobs := drawn.logprobs[some])
+        self.sampling_logprobs += drawn.sampling_logprobs[some]
+        self.weight_versions += [weight_version] * len(logprobs)
+        if (k := self.request.top_logprobs) and drawn.top is not None:
+            half = drawn.top.shape[1] // 2
+            self.top_tokens += drawn.top[some, :k].tolist()
+            self.top_logprobs += drawn.top[some, half : half + k].view(np.float32).tolist()
+
     def completion(self, tokenizer: Tokenizer | None) -> Completion:
-        request, text = self.request, None
+        """What it has so far."""
+        request, text, has_top = self.request, None, self.request.top_logprobs > 0
+        prompt = request.prompt[: request.first_scored + 1]
+        tokens = self.tokens.copy() if request.targets is None else request.targets.tolist()
         if self.detokenizer is not None:
             text = self.detokenizer.text
         elif tokenizer is not None:
-            ended, skips = self.tokens[-1] in request.eos_ids, request.skip_special_tokens
-            text = detokenize(
-                tokenizer, request.prompt, self.tokens, ended=ended, skip_special_tokens=skips
-            )
+            ended, skips = not request.eos_ids.isdisjoint(tokens[-1:]), request.skip_special_tokens
+            text = detokenize(tokenizer, prompt, tokens, ended=ended, skip_special_tokens=skips)
+            # The next token may bring the rest of a character.
+            text = text if self.finish_reason else text.removesuffix("\ufffd")
         return Completion(
             text,
-            self.tokens,
-            self.logprobs,
-            self.finish_reason or "length",
+            tokens,
+            self.logprobs.copy(),
+            self.finish_reason,
             self.num_cached_tokens or 0,
-            request.prompt.tolist(),
-            self.top_tokens if request.top_logprobs else None,
-            self.top_logprobs if request.top_logprobs else None,
+            prompt.tolist(),
+            self.top_tokens.copy() if has_top else None,
+            self.top_logprobs.copy() if has_top else None,
+            self.sampling_logprobs.copy(),
+            self.weight_versions.copy(),
         )
 
-    def chunk(self, index: int, position: int) -> Chunk:
+    def chunk(self, position: int) -> Chunk:
         has_top = self.request.top_logprobs > 0
         return Chunk(
-            index,
+            self.index,
             None if self.detokenizer is None else self.texts[position],
             self.tokens[position],
             self.logprobs[position],
             self.finish_reason if position == len(self.tokens) - 1 else None,
             self.top_tokens[position] if has_top else None,
             self.top_logprobs[position] if has_top else None,
+            self.sampling_logprobs[position],
+            self.weight_versions[position],
         )
 
     def error(self) -> FloatingPointError:
         """What its `fault` stands for."""
+        why = BAD_LOGITS[Reason(self.fault)]
+        if self.guide and self.fault == Reason.ALL_BANNED:
+            cause = self.guide.error or "all that it allows are banned, or are end tokens"
+            why = f"its grammar leaves no token to draw: {cause}. Allow more, or simplify it."
         error = FloatingPointError(
-            f"{self.request.name} (id {self.id}), after {len(self.tokens)} new tokens: "
-            + BAD_LOGITS[Reason(self.fault)]
+            f"{self.request.name} (id {self.id}), after {len(self.logprobs)} new tokens: {why}"
         )
         error.id = self.id  # type: ignore[attr-defined]
         return error
 
 
-@dataclasses.dataclass
 class PageKeys:
-    """The keys by which sequences find each other's pages."""
+    """The keys by which sequences find each other's pages.
 
-    size: int  # of a page
-    are_kept: bool  # Without prefix caching, only the samples of one prompt find each other's.
-    _latest: Request | None = None  # to be hashed; the next prompt often begins alike
+    Without `are_kept`, which is prefix caching, only the samples of one prompt find each other's.
+    """
+
+    def __init__(self, size: int, are_kept: bool) -> None:
+        self.size, self.are_kept = size, are_kept
+        # The prompt that was last hashed and its keys, since the next one often begins alike.
+        self._latest: tuple[np.ndarray, list[bytes]] = np.zeros(0, np.int32), [b""]
+
+    def salt(self, request: Request, weight_version: int) -> bytes:
+        adapter = request.adapter and request.adapter.id
+        return f"{weight_version} {adapter} {self.are_kept or request.id};".encode()
 
     def of(self, sequence: Sequence, length: int) -> list[bytes]:
         """The keys of the full pages among a sequence's first `length` tokens."""
         request, size = sequence.request, self.size
-        if request.page_keys is None:
-            keys = self._known(request) if self.are_kept else [b"%16d" % sequence.id]
-            rest = request.prompt[(len(keys) - 1) * size :]
-            request.page_keys, self._latest = keys + chained_keys(rest, size, keys[-1]), request
-        keys = request.page_keys[: 1 + length // size]
+        if (keys := request.page_keys.get(sequence.salt)) is None:
+            keys = self._known(request.prompt, sequence.salt)
+            keys += chained_keys(request.prompt[(len(keys) - 1) * size :], size, keys[-1])
+            request.page_keys[sequence.salt], self._latest = keys, (request.prompt, keys)
+        keys = keys[: 1 + length // size]
         if (done := (len(keys) - 1) * size) + size <= length:
             keys += chained_keys(sequence.known(done, length), size, keys[-1])
         return keys[1:]
 
-    def _known(self, request: Request) -> list[bytes]:
-        """The salt, and the keys that it has in common with the latest prompt."""
-        if self._latest is None or self._latest.page_keys is None:
-            return [b""]
-        ours, theirs = request.prompt[: len(self._latest.prompt)], self._latest.prompt
-        differs = np.append(ours != theirs[: len(ours)], True)
-        return self._latest.page_keys[: 1 + int(differs.argmax()) // self.size]
+    def _known(self, prompt: np.ndarray, salt: bytes) -> list[bytes]:
+        """The salt, and the keys that `prompt` has in common with the latest one."""
+        other, keys = self._latest
+        if keys[0] != salt:
+            return [salt]
+        length = min(len(prompt), len(other))
+        differs = prompt[:length] != other[:length]
+        first = int(differs.argmax())
+        return keys[: 1 + (first if differs[first] else length) // self.size]

@@ -18,6 +18,7 @@ from pkvjax.decoding.model import CacheNeeds
 from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.core import Engine
 from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost
+from pkvjax.engine.replicas import Replicas
 from pkvjax.engine.runner import Runner
 from pkvjax.engine.scheduler import Scheduler
 from pkvjax.engine.steps import CacheShape
@@ -36,7 +37,7 @@ _STATES_FOR_A_ROW, _FEWEST_STATES = 4, 64
 _LOGITS_AT_ONCE, _ACTIVATIONS_AT_ONCE = 7, 2
 
 
-def make_engine(
+def make_engines(
     model: Any,
     needs: CacheNeeds,
     *,
@@ -50,11 +51,15 @@ def make_engine(
     prefix_caching: bool,
     free_windows: bool | None,
     suppressed: Suppressed,
-) -> Engine:
+    max_adapters: int,
+    devices: list[jax.Device] | None,
+) -> Replicas:
     """The arguments are those of `LLM`. Each that is None gets its default."""
-    mesh, weights = needs.mesh, Weights(model, needs, suppressed)
-    weights.refresh()  # so that weights from the host take their memory before the pool is sized
-    device, shards = weights.device, weights.shards
+    mesh, weights = needs.mesh, Weights(model, needs, suppressed, devices)
+    for replica in range(len(weights.devices)):
+        weights.on(replica)  # so that they take their memory before the pools are sized
+    device = min(weights.devices, key=lambda each: capacity.free_bytes(each) or 0)
+    shards = weights.shards
     if free_windows is None:
         # Another model may read `cache.layers`, or have windows that differ from its spec's.
         is_ours = isinstance(model, CausalLM) and num_pages is None
@@ -133,11 +138,17 @@ def make_engine(
         num_states=num_states,
     )
     cache_shape = CacheShape(layout, sizes, model.vocab_size)
-    runner = Runner(cache_shape, jax.default_device(device)(new_cache))
-    runner.allocate()
+    options: Any = {"prefix_caching": prefix_caching, "max_adapters": max_adapters}
+    options["scores_every_token"] = type(model) is CausalLM
+    engines = []
+    for each in weights.devices:
+        runner = Runner(cache_shape, jax.default_device(each)(new_cache), max_adapters)
+        runner.allocate()
+        engines.append(
+            Engine(runner, functools.partial(Scheduler, sizes, buckets, cost, **options))
+        )
     weights.unload()
-    scheduler = functools.partial(Scheduler, sizes, buckets, cost, prefix_caching=prefix_caching)
-    return Engine(weights, runner, scheduler)
+    return Replicas(weights, engines, prefix_caching=prefix_caching)
 
 
 def implementation_by_layer(

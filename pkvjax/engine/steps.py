@@ -7,7 +7,7 @@ dispatched before the host has seen those of the one before.
 """
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int
 
 from pkvjax.cache.device.table import Copies
 from pkvjax.cache.failure import Failure, first_failure
-from pkvjax.cache.kv_cache import cache_of_batch
+from pkvjax.cache.kv_cache import KVCache, cache_of_batch
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.pools import Layers, copy_states
 from pkvjax.cache.sizes import TableSizes
@@ -25,16 +25,20 @@ from pkvjax.decoding.model import FlatModel, pack_active
 from pkvjax.decoding.sampler import Tally
 from pkvjax.decoding.sampling import Logits
 from pkvjax.decoding.tracing import MAX_PROGRAMS
-from pkvjax.engine import batched_sampling
-from pkvjax.engine.batched_sampling import NO_SETTINGS, NO_TOKEN, Kind, Settings
+from pkvjax.engine import batched_sampling, scoring
+from pkvjax.engine.adapters import with_choices
+from pkvjax.engine.batched_sampling import NO_SETTINGS, NO_TOKEN, FromHost, Kind, Settings
 from pkvjax.engine.buckets import Shape
 from pkvjax.engine.cost import MAX_LOOP_STEPS
 from pkvjax.engine.programs import Program, compiler_options, is_users_code
 from pkvjax.engine.scheduler import Feed, Step
 from pkvjax.engine.sequence import Drawn
+from pkvjax.layers.lora import NO_LORA, Slots
+from pkvjax.models.causal_lm import CausalLM, last_tokens
 from pkvjax.pages.batch import Batch, locate_tokens
 
 BlockTables = Int[Array, "max_seqs width"]
+Bank = dict[str, Slots] | None  # None where no row may choose an adapter
 Packed = Int[Array, " packed"]
 
 _COPIES_AT_ONCE = 8
@@ -58,7 +62,7 @@ class Drawings(NamedTuple):
 class Result(NamedTuple):
     """The `result` and `top` of each step's `Drawing`."""
 
-    drawn: Int[Array, "steps rows 2"]
+    drawn: Int[Array, "steps rows 3"]
     top: Int[Array, "steps rows fields"] | None
 
 
@@ -69,6 +73,7 @@ class Feeds(NamedTuple):
     starts: Int[Array, " rows"]
     counts: Int[Array, " rows"]
     drawing: Int[Array, " rows"]  # its id again, unless it draws nothing
+    slots: Int[Array, " rows"]  # of their adapters
     settings: Settings
 
 
@@ -77,43 +82,47 @@ def pack_feeds(
 ) -> Int[np.ndarray, " packed"]:
     """The fields of `Feeds`, so that one transfer takes all."""
     numbers = [
-        (sequence.row, start, count, sequence.row if draws and may_draw else max_seqs)
-        for sequence, start, count, draws in feeds
+        (each.row, start, count, each.row if draws and may_draw else max_seqs, each.slot)
+        for each, start, count, draws in feeds
     ]
     padding = rows - len(feeds)
-    fields = np.array(numbers + [(max_seqs, 0, 0, max_seqs)] * padding, np.int32).T.ravel()
+    fields = np.array(numbers + [(max_seqs, 0, 0, max_seqs, NO_LORA)] * padding, np.int32).T.ravel()
     settings = b"".join([feed.sequence.settings for feed in feeds]) + NO_SETTINGS * padding
     return np.concatenate([fields, np.frombuffer(settings, np.int32)])
 
 
-def pack_tokens(step: Step) -> Int[np.ndarray, " tokens"]:
+def pack_tokens(step: Step) -> Int[np.ndarray, " packed"]:
+    """And after them what is to be scored, if anything."""
     tokens, end = np.full(step.shape.tokens, NO_TOKEN, np.int32), 0
     for sequence, start, count, _ in step.feeds:
         count = 1 if step.loops else count
         end += count
         if start < sequence.num_known:
             tokens[end - count : end] = sequence.known(start, start + count)
-    return tokens
+    if step.shape.scores is None:
+        return tokens
+    return np.concatenate([tokens, *scoring.pack_targets(step)])
 
 
 def _unpack(packed: Packed, rows: int) -> tuple[Feeds, Int[Array, " tokens"]]:
     """What `pack_feeds` gave, and any tokens after it."""
-    fields, settings, tokens = jnp.split(packed, [4 * rows, (4 + len(NO_SETTINGS) // 4) * rows])
-    ids, starts, counts, drawing = fields.reshape(4, rows)
-    return Feeds(ids, starts, counts, drawing, Settings.unpack(settings.reshape(rows, -1))), tokens
+    fields, settings, tokens = jnp.split(packed, [5 * rows, (5 + len(NO_SETTINGS) // 4) * rows])
+    columns: Any = *fields.reshape(5, rows), Settings.unpack(settings.reshape(rows, -1))
+    return Feeds(*columns), tokens
 
 
 def read(result: Result, num_feeds: int) -> list[Drawn]:
     """Waits for a result, and returns what each feed drew."""
-    tokens, logprobs = np.asarray(result.drawn)[:, :num_feeds].T
+    fields = np.asarray(result.drawn)[:, :num_feeds].T
+    tokens = fields[0]
     counts = (tokens >= 0).sum(axis=1)
     faults, most = np.maximum(NO_TOKEN - tokens.min(axis=1), 0).tolist(), counts.max()
-    tokens, logprobs = tokens[:, :most].tolist(), logprobs[:, :most].view(np.float32).tolist()
+    tokens, logprobs = tokens[:, :most].tolist(), fields[1:, :, :most].view(np.float32).tolist()
     tops: Any = [None] * num_feeds
     if result.top is not None:
         tops = np.asarray(result.top).swapaxes(0, 1)
     return [
-        Drawn(tokens[i][:count], logprobs[i], tops[i], faults[i])
+        Drawn(tokens[i][:count], logprobs[0][i], logprobs[1][i], tops[i], faults[i])
         for i, count in enumerate(counts.tolist())
     ]
 
@@ -164,33 +173,56 @@ def _rows_of(block_tables: list[BlockTables], feeds: Feeds) -> list[Int[Array, "
 
 def _run_model(
     model: FlatModel,
-    layers: Layers,
-    cache_shape: CacheShape,
-    tables: list[Array],
+    bank: Bank,
+    feeds: Feeds,
     tokens: Array,
+    cache: KVCache,
     batch: Batch,
-) -> tuple[Logits, Layers, Failure | None]:
-    logits, cache = model(tokens, *cache_of_batch(layers, *cache_shape[:2], tables, batch))
-    if logits.shape[1] != cache_shape.vocab_size:
+    vocab_size: int,
+    *,
+    keeps_all: bool = False,
+) -> tuple[Layers, Failure | None, Logits, Callable[[Array], Logits]]:
+    """Also returns a function for the logits after some of the tokens.
+
+    That serves for any token if a `CausalLM` `keeps_all`, and otherwise for the rows' last.
+    """
+    rows = locate_tokens(batch)[0]
+    if bank is not None or (keeps_all and model.kind is CausalLM):
+        whole = model.whole()
+        if bank is not None:
+            with_choices(whole, bank, jnp.take(feeds.slots, rows, mode="clip"))
+        hidden, cache = whole.hidden(whole.embed(tokens), cache, batch, tokens=tokens)
+        head = functools.partial(whole.vocabulary.logits_at, hidden)
+        logits = head(last_tokens(batch))
+    else:
+        logits, cache = model(tokens, cache, batch)
+        head = functools.partial(_of_rows, logits, rows)
+    if logits.shape[1] != vocab_size:
         raise ValueError(
             f"The model returns {logits.shape[1]} logits for a row, but its vocab_size is "
-            f"{cache_shape.vocab_size}. Return one for each token."
+            f"{vocab_size}. Return one for each token."
         )
     # What our own model would flag in its cache, `LLM` has refused already.
-    return logits, cache.layers, cache._table.failure if is_users_code(model) else None
+    return cache.layers, cache._table.failure if is_users_code(model) else None, logits, head
+
+
+def _of_rows(logits: Logits, rows: Int[Array, " tokens"], some: Int[Array, " some"]) -> Logits:
+    return jnp.take(logits, jnp.take(rows, some, mode="clip"), axis=0, mode="clip")
 
 
 def _forward(
     cache_shape: CacheShape,
     shape: Shape,
     model: FlatModel,
+    bank: Bank,
     layers: Layers,
     block_tables: list[BlockTables],
     last: Int[Array, " max_seqs"],
     packed: Packed,
-) -> tuple[Layers, Failure | None, Logits]:
+) -> tuple[Layers, Failure | None, Logits, scoring.Scores | None]:
     """Runs the model on just the rows that are fed, so that the others have no logits."""
-    feeds, tokens = _unpack(packed, shape.rows)
+    feeds, rest = _unpack(packed, shape.rows)
+    tokens, to_score = rest[: shape.tokens], rest[shape.tokens :].reshape(-1, shape.tokens)
     tables = _rows_of(block_tables, feeds)
     kv_lens = feeds.starts + feeds.counts
     if cache_shape.layout.recurrent:
@@ -201,24 +233,31 @@ def _forward(
     batch = Batch(tables[0], kv_lens, feeds.counts, shape.tokens, shape.max_q_len)
     own_last = jnp.take(last, feeds.ids[locate_tokens(batch)[0]], mode="clip")
     tokens = jnp.where(tokens == NO_TOKEN, jnp.maximum(own_last, 0), tokens)
-    logits, layers, failure = _run_model(model, layers, cache_shape, tables, tokens, batch)
-    return layers, failure, logits
+    cache = cache_of_batch(layers, *cache_shape[:2], tables, batch)
+    layers, failure, logits, head = _run_model(
+        model, bank, feeds, tokens, *cache, cache_shape.vocab_size, keeps_all=len(to_score) > 0
+    )
+    if shape.scores is None:
+        return layers, failure, logits, None
+    most = min(shape.scores, cache_shape.vocab_size)
+    scores = scoring.score(head, to_score, feeds.settings, shape.rows, most, model.batch_invariant)
+    return layers, failure, logits, scores
 
 
 def _draw(
-    kind: Kind, logits: Logits, drawings: Drawings, packed: Packed, *users_code: Any
+    kind: Kind, logits: Logits, drawings: Drawings, packed: Packed, *own: FromHost
 ) -> tuple[Drawings, Result]:
     feeds, _ = _unpack(packed, len(logits))
     arrays = feeds.settings, feeds.drawing, feeds.starts + feeds.counts, drawings.tally
-    tokens, drawn, top, tally = batched_sampling.draw(kind, logits, *arrays, *users_code)
+    tokens, drawn, top, tally = batched_sampling.draw(kind, logits, *arrays, *own)
     last = drawings.last.at[feeds.ids].set(tokens, mode="drop")
     return Drawings(last, tally), Result(drawn[None], top[None])
 
 
 @functools.lru_cache(MAX_PROGRAMS)
-def own_draw(_: Hashable) -> Any:
+def own_draw(layout: Hashable) -> Any:
     """One for each layout of `Processors`, so that what was compiled for an old one is freed."""
-    options = compiler_options(has_loops_in_graph=False)
+    options = compiler_options(has_loops_in_graph=layout is None)
     own = functools.partial(_draw)
     return jax.jit(own, static_argnums=0, donate_argnums=2, compiler_options=options)
 
@@ -238,6 +277,7 @@ def _decode_loop(
     shape: Shape,
     kind: Kind,
     model: FlatModel,
+    bank: Bank,
     layers: Layers,
     block_tables: list[BlockTables],
     drawings: Drawings,
@@ -256,7 +296,8 @@ def _decode_loop(
             tables[0], jnp.where(active, kv_lens, 0), active.astype(jnp.int32), shape.rows, 1
         )
         tokens = pack_active(loop.tokens, active)
-        logits, layers, failure = _run_model(model, loop.layers, cache_shape, tables, tokens, batch)
+        cache = cache_of_batch(loop.layers, *cache_shape[:2], tables, batch)
+        layers, failure, logits, _ = _run_model(model, bank, feeds, tokens, *cache, width)
         failure = jax.tree.map(first_failure, loop.failure, failure)
         drawing = jnp.where(active, feeds.drawing, len(loop.tally))
         tokens, drawn, top, tally = batched_sampling.draw(
@@ -272,7 +313,7 @@ def _decode_loop(
     failure = jnp.zeros(3, jnp.int32) if is_users_code(model) else None
     drawn, top = (
         jnp.full((MAX_LOOP_STEPS, shape.rows, fields), NO_TOKEN, jnp.int32)
-        for fields in (2, 2 * min(kind.top_logprobs, width))
+        for fields in (3, 2 * min(kind.top_logprobs, width))
     )
     logits = jax.lax.empty((shape.rows, width), jnp.float32)
     start = _Loop(jnp.int32(0), tokens, layers, failure, logits, drawings.tally, Result(drawn, top))

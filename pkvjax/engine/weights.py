@@ -88,64 +88,85 @@ class _Parts:
 class Weights:
     """A model, which may be replaced or updated by one of the same architecture.
 
-    `suppressed` serves for a model that suppresses no tokens itself.
+    It is repeated on each of any `devices`. `suppressed` serves for a model that suppresses no
+    tokens itself.
     """
 
-    def __init__(self, model: Any, needs: CacheNeeds, suppressed: Suppressed) -> None:
+    def __init__(
+        self,
+        model: Any,
+        needs: CacheNeeds,
+        suppressed: Suppressed,
+        devices: list[jax.Device] | None = None,
+    ) -> None:
         self.model, self._needs, self._suppressed = model, needs, suppressed
         flat = FlatModel.of(model)
         self._signature, self._base_signature = (
             _Signature.of(flat),
             _Signature.of(FlatModel.of(_base(model))),
         )
-        self._shardings = _shardings(model, flat.arrays, needs.mesh)
+        self._shardings = [_shardings(model, flat.arrays, needs.mesh)]  # of each replica
+        if devices is not None:
+            self._shardings = [[jax.device_put(0, x).sharding] * len(flat.arrays) for x in devices]
+        # One of this process's devices for each replica.
+        self.devices = devices or [_device_of(self._shardings[0])]
         self._parts: _Parts | None = None
         # Weak, so that arrays which the user has replaced are freed.
         self._seen: list[weakref.ref] = []
         self._hidden: tuple[Any, ...] = ()  # what stands for the parts that can change in place
-        self._committed: dict[int, tuple[weakref.ref, jax.Array]] = {}
-        self.loaded: FlatModel | None = None
-
-    @property
-    def device(self) -> jax.Device:
-        """One of this process's devices that the weights are on."""
-        sharding = self._shardings[0] if self._shardings else jax.device_put(0).sharding
-        return min(sharding.addressable_devices, key=lambda device: device.id)
+        self._placed: dict[tuple[int, Sharding], tuple[weakref.ref, jax.Array]] = {}
+        self._flat: FlatModel | None = None
+        self._loaded: dict[int, FlatModel] = {}
+        self.refresh()
 
     @property
     def shards(self) -> list[jax.ShapeDtypeStruct]:
         """What one device holds of each array."""
-        return [
-            jax.ShapeDtypeStruct(sharding.shard_shape(shape), dtype)
-            for (shape, dtype), sharding in zip(self._signature.types, self._shardings, strict=True)
-        ]
+        pairs = zip(self._signature.types, self._shardings[0], strict=True)
+        return [jax.ShapeDtypeStruct(x.shard_shape(shape), dtype) for (shape, dtype), x in pairs]
 
-    def replace(self, model: Any) -> bool:
-        """Takes a new model. Returns whether its LoRA or its attention needs new code."""
-        flat = FlatModel.of(model)
-        if is_new := (signature := _Signature.of(flat)) != self._signature:
-            if isinstance(model, CausalLM) and model.spec._beside != self._needs.spec._beside:
-                raise ValueError(
-                    "The new model keeps other arrays beside its pages than this LLM's pool has, "
-                    "or summarizes them by other function objects. Make a new LLM for it."
-                )
-            self._base_signature.flattened(_base(model))
-            self._signature = signature
-            if len(self._shardings[0].device_set) == 1:  # where the pool is
-                self._shardings = self._shardings[:1] * len(flat.arrays)
-            else:
-                self._shardings = _shardings(model, flat.arrays, self._needs.mesh)
+    def on(self, replica: int) -> FlatModel:
+        """The weights as of the last `refresh`, on their devices."""
+        assert self._flat is not None
+        check_not_donated(self._flat.arrays)
+        if replica not in self._loaded:
+            with jax.transfer_guard("allow"):
+                arrays = list(map(self._place, self._flat.arrays, self._shardings[replica]))
+            self._loaded[replica] = dataclasses.replace(self._flat, arrays=arrays)
+        return self._loaded[replica]
+
+    def replace(self, model: Any) -> None:
+        check_not_donated(jax.tree.leaves(model))
+        self._follow_signature(model)
         self.unload()
         self.model = model
-        return is_new
+        self.refresh()
+
+    def _follow_signature(self, model: Any) -> bool:
+        """Returns whether the model's LoRA or its attention differs from before."""
+        flat = FlatModel.of(model)
+        if (signature := _Signature.of(flat)) == self._signature:
+            return False
+        if isinstance(model, CausalLM) and model.spec._beside != self._needs.spec._beside:
+            raise ValueError(
+                "The new model keeps other arrays beside its pages than this LLM's pool has, "
+                "or summarizes them by other function objects. Make a new LLM for it."
+            )
+        self._base_signature.flattened(_base(model))
+        self._signature = signature
+        if len(self._shardings[0][0].device_set) == 1:  # where the pool is
+            self._shardings = [each[:1] * len(flat.arrays) for each in self._shardings]
+        else:
+            self._shardings = [_shardings(model, flat.arrays, self._needs.mesh)]
+        return True
 
     def refresh(self) -> bool:
-        """Makes `loaded` current, and returns whether the weights differ from those it last had."""
+        """Looks at the model, and returns whether its weights differ from those it last had."""
         if self._parts is not None and self._parts.are_unchanged():
             return False
         # Attention of the user's own may have changed its settings or its closure in place.
         is_custom = isinstance(self.model, CausalLM) and self.model._attention is not None
-        has_new_code = is_custom and self.replace(self.model)
+        has_new_code = is_custom and self._follow_signature(self.model)
         flat = self._signature.flattened(self.model)
         immutable = list(filter(_is_immutable, flat.arrays))
         version = flat.version if flat.kind else version_of(self._one_step, flat)
@@ -153,13 +174,12 @@ class Weights:
         seen = [id(reference()) for reference in self._seen]
         is_same = list(map(id, immutable)) == seen and (version, digests) == self._hidden
         is_same &= not has_new_code
-        if not is_same or self.loaded is None:
-            self.loaded = dataclasses.replace(
-                flat,
-                arrays=list(map(self._place, flat.arrays, self._shardings)),
-                suppressed=flat.suppressed if any(flat.suppressed) else self._suppressed,
-                version=version,
-            )
+        if not is_same or self._flat is None:
+            suppressed = flat.suppressed if any(flat.suppressed) else self._suppressed
+            self._flat = dataclasses.replace(flat, suppressed=suppressed, version=version)
+            self._loaded, ids = {}, set(map(id, immutable))
+            for key in [key for key in list(self._placed) if key[0] not in ids]:
+                self._placed.pop(key, None)
         self._seen, self._hidden = list(map(weakref.ref, immutable)), (version, digests)
         self._parts = _Parts(self.model, len(flat.arrays))
         return not is_same
@@ -169,9 +189,11 @@ class Weights:
         if any(self._hidden):
             self._parts = None
 
-    def unload(self) -> None:
+    def unload(self, *, copies_too: bool = False) -> None:
         """Lets go of the arrays until the next `refresh`."""
-        self.loaded = self._parts = None
+        self._flat, self._parts, self._loaded = None, None, {}
+        if copies_too:
+            self._placed.clear()
 
     def _one_step(self, model: FlatModel) -> Any:
         spec, dtype, mesh = self._needs
@@ -180,17 +202,31 @@ class Weights:
 
     def _place(self, array: Any, sharding: Sharding) -> jax.Array:
         """The array, committed to its devices: `jit` would compile again for one that is not."""
-        if not isinstance(array, jax.Array) or array.sharding != sharding:
+        if not isinstance(array, jax.Array):
             return jax.device_put(array, sharding, may_alias=True)
-        if array.committed:
+        if array.committed and array.sharding == sharding:
             return array
-        # Committing a model's arrays takes as long as ten decode steps. The results are only
-        # other names for the same memory, so each is kept for as long as its array lives.
-        committed, key = self._committed, id(array)
-        if key not in committed:
-            reference = weakref.ref(array, lambda _: committed.pop(key))
-            committed[key] = reference, jax.device_put(array, sharding, may_alias=True)
-        return committed[key][1]
+        # Even to commit a model's arrays, which gives other names for the same memory, takes as
+        # long as ten decode steps. So each result is kept for as long as its array lives.
+        placed, key = self._placed, (id(array), sharding)
+        if key not in placed:
+            reference = weakref.ref(array, lambda _: placed.pop(key, None))
+            placed[key] = reference, jax.device_put(array, sharding, may_alias=True)
+        return placed[key][1]
+
+
+def check_not_donated(arrays: list[Any]) -> None:
+    if any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays):
+        raise RuntimeError(
+            "Some of the model's arrays have been donated or deleted, as by a jitted training step "
+            "with donate_argnums. Give the LLM the new ones with update, and pending samples go "
+            "on. To train while it runs, do not donate them, or give it LoRA with add_adapter."
+        )
+
+
+def _device_of(shardings: list[Sharding]) -> jax.Device:
+    sharding = shardings[0] if shardings else jax.device_put(0).sharding
+    return min(sharding.addressable_devices, key=lambda device: device.id)
 
 
 def _is_immutable(array: Any) -> bool:

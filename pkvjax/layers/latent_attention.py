@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from pkvjax.layers.attention import AttentionSettings, attend, forked
 from pkvjax.layers.context import Context, Hidden
-from pkvjax.layers.linear import Linear, RMSNorm, project
+from pkvjax.layers.linear import Linear, RMSNorm, matrix_of, project
 from pkvjax.layers.mixer import Heads
 from pkvjax.ops.matmul import precision_for
 from pkvjax.ops.norm import Norm
@@ -78,24 +78,38 @@ class LatentAttention(nnx.Module):
             x, norm = project(self.q_down, x, context, norm=norm), self.q_norm
         q, size = project(self.q, x, context, norm=norm), s.key_dim + s.rope_dim
         q, q_rope = jnp.split(q.reshape(len(q), q.shape[1] // size, size), [s.key_dim], 2)
-        q = self._times_kv_up("thk,hkl->thl", q, slice(None, s.key_dim))
+        q = self._times_kv_up(q, is_query=True)
         q = jnp.concatenate([q, self._rotate(q_rope, context)], axis=2)
 
         pages = forked(pages, pages.data, context)
         latents = attend(s, q, context, pages)
-        values = self._times_kv_up("thl,hvl->thv", latents, slice(s.key_dim, None))
+        values = self._times_kv_up(latents, is_query=False)
         return jax.lax.collapse(values, 1), pages
 
-    def _times_kv_up(self, equation: str, x: Array, rows: slice) -> Array:
-        """Multiplies each head of `x` by some of that head's rows."""
+    def _times_kv_up(self, x: Array, *, is_query: bool) -> Array:
+        """Takes each head's queries into the latents' space, or its outputs out of that."""
         if not isinstance(self.kv_up, Linear):
             raise TypeError(
                 f"A layer's attention.kv_up has been replaced by a {type(self.kv_up).__name__}, "
                 "but latent attention needs its matrix. Use model.with_lora."
             )
-        matrices = (w.reshape(x.shape[1], -1, self.settings.latent_dim) for w in self.kv_up.terms())
-        einsum = functools.partial(jnp.einsum, equation, precision=precision_for(x.dtype))
-        return jax.tree.reduce(jnp.add, [einsum(x, w[:, rows]) for w in matrices])
+        einsum = functools.partial(jnp.einsum, precision=precision_for(x.dtype))
+
+        def by_head(x: Array, matrix: Array) -> Array:
+            heads = matrix.reshape(x.shape[1], -1, matrix.shape[1])
+            keys, values = jnp.split(heads, [self.settings.key_dim], axis=1)
+            return (
+                einsum("thk,hkl->thl", x, keys) if is_query else einsum("thl,hvl->thv", x, values)
+            )
+
+        y = by_head(x, matrix_of(self.kv_up.weight).dense())
+        for update in self.kv_up.updates():
+            a, b = (factor.astype(x.dtype) for factor in update.factors)
+            if is_query:
+                y += einsum("thr,rl->thl", update.masked(by_head(x, b)), a)
+            else:
+                y += by_head(update.masked(einsum("thl,rl->thr", x, a)), b)
+        return y
 
     def _rotate(self, x: Float[Array, "tokens heads rope_dim"], context: Context) -> Array:
         if self.settings.interleaved:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from pkvjax._sharding import Split
 from pkvjax.layers.context import Context
-from pkvjax.layers.lora import fused_factors
+from pkvjax.layers.lora import ByToken, Update, fused_factors, is_updated, updates_of
 from pkvjax.layers.weights import Weight
 from pkvjax.ops.backend import XLA, Backend
 from pkvjax.ops.matmul import Activation, Operands, dot, epilogue, matmul
@@ -55,6 +55,8 @@ class RMSNorm(Divided):
 class Linear(Divided):
     """The linear layers `names` of a checkpoint as one matmul. `Weight` describes the layout."""
 
+    by_token: ByToken | None = None  # set for one step, in which requests choose their adapters
+
     def __init__(
         self,
         names: list[str],
@@ -92,14 +94,19 @@ class Linear(Divided):
         if isinstance(then, Linear):
             operands = operands._replace(following=matrix_of(then.weight))
         is_partial = context is not None and context.over and self.split_axis == 1
-        if self.bias is None and self.lora is None and not is_partial:
-            operands = operands._replace(residual=residual)
-            return matmul(operands, backend, norm=settings, activation=activation)
+        updates, is_fusable = self.updates(), self.bias is None and not is_partial
+
+        def fused() -> Array:
+            whole = operands._replace(residual=residual)
+            return matmul(whole, backend, norm=settings, activation=activation)
+
+        if is_fusable and not updates:
+            return fused()
         y = matmul(operands, backend, norm=settings)
-        if self.lora is not None:
+        for update in updates:
             # Beside the weight and not added to it, where 16 bits would lose a small update.
-            a, b = (Matrix(factor.astype(y.dtype)) for factor in fused_factors(self.lora))
-            ranks = matmul(Operands(x, a, gain), backend, norm=settings)
+            a, b = (Matrix(factor.astype(y.dtype)) for factor in update.factors)
+            ranks = update.masked(matmul(Operands(x, a, gain), backend, norm=settings))
             y = matmul(Operands(ranks, b, residual=y), backend)
         y = context.summed(y) if context and is_partial else y
 
@@ -107,22 +114,21 @@ class Linear(Divided):
             return epilogue(y if bias is None else y + bias[None, :], activation, residual)
 
         bias = None if self.bias is None else self.bias[...]
-        return backend.elementwise(finish, y, bias, residual)
+        y = backend.elementwise(finish, y, bias, residual)
+        if backend.batch_invariant and is_fusable and self.by_token is not None:
+            # A token without an update must be rounded as it is in a model that has none.
+            return jnp.where(is_updated(self.lora, self.by_token)[:, None], y, fused())
+        return y
 
-    def terms(self) -> list[Float[Array, "outputs inputs"]]:
-        """The weight and any update by LoRA, for a caller that does its own multiplying."""
-        weight = matrix_of(self.weight).dense()
-        return [weight] if self.lora is None else [weight, self._update().astype(weight.dtype)]
+    def updates(self) -> list[Update]:
+        """What LoRA adds to the weight."""
+        return updates_of(self.lora, self.by_token)
 
     def merged_weight(self) -> Float[Array, "outputs inputs"]:
         """The weight with its LoRA added in float32."""
-        weight = matrix_of(self.weight).dense()
-        return (weight.astype(jnp.float32) + self._update()).astype(weight.dtype)
-
-    def _update(self) -> Float[Array, "outputs inputs"]:
         assert self.lora is not None
-        a, b = fused_factors(self.lora)
-        return dot(b, a.T)
+        weight, (a, b) = matrix_of(self.weight).dense(), fused_factors(self.lora)
+        return (weight.astype(jnp.float32) + dot(b, a.T)).astype(weight.dtype)
 
 
 def _backend(context: Context | None) -> Backend:
@@ -166,9 +172,11 @@ def weight_specs(module: nnx.Module, split: Split) -> Any:
         if not has_axis(node) or (axis := node.split_axis) is None:
             return jax.tree.map(lambda _: P(), node)
         # Of LoRA's factors, only B has the weight's outputs, and only A its inputs.
-        whole = jax.tree_util.GetAttrKey("lora_a" if axis == 0 else "lora_b")
+        names = "lora_a" if axis == 0 else "lora_b", "choices", "is_used"
+        whole = set(map(jax.tree_util.GetAttrKey, names))
         return jax.tree.map_with_path(
-            lambda path, x: split.spec(axis if axis < x.ndim and whole not in path else None), node
+            lambda path, x: split.spec(axis if axis < x.ndim and whole.isdisjoint(path) else None),
+            node,
         )
 
     return jax.tree.map(specs, module, is_leaf=has_axis)

@@ -170,7 +170,7 @@ class CausalLM(nnx.Module):
         """
         cache = self._checked_step(cache, batch)
         tokens = self._checked_tokens(tokens, batch)
-        x, last, only = self.vocabulary.embed(tokens), _last_tokens(batch), None
+        x, last, only = self.vocabulary.embed(tokens), last_tokens(batch), None
         if len(x) >= len(last) + _WORTH_SKIPPING:
             # Of the last layer's outputs, only those that give logits are needed.
             only, last = last, jnp.where(last < len(x), jnp.arange(len(last)), len(last))
@@ -438,7 +438,7 @@ def check_cache_dtype(model: CausalLM, dtype: DTypeLike) -> None:
 
 
 @jax.jit
-def _last_tokens(batch: Batch) -> Int[Array, " rows"]:
+def last_tokens(batch: Batch) -> Int[Array, " rows"]:
     """The index of each row's last token, or one past the end for an idle row."""
     ends = jnp.cumsum(jnp.maximum(batch.q_lens, 0), dtype=jnp.int32)
     return jnp.where(batch.q_lens > 0, ends - 1, batch.num_tokens)

@@ -75,6 +75,19 @@ def render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> st
     return text
 
 
+def calls_for(messages: Messages) -> list[dict[str, Any]]:
+    """A call for each tool's result among `messages`, which some templates must see first."""
+    return [
+        {
+            "type": "function",
+            "id": message.get("tool_call_id", "call"),
+            "function": {"name": message.get("name", "tool"), "arguments": {}},
+        }
+        for message in messages
+        if isinstance(message, Mapping) and message.get("role") in _TOOL_ROLES
+    ]
+
+
 def _tool_probes(messages: Messages) -> Iterator[tuple[int, str, Any]]:
     """A message's index, a field, and another value for it, which must change the text.
 

@@ -25,23 +25,24 @@ class Tokenizer:
     """
 
     def __init__(self, folder: Path | str) -> None:
-        self._folder = folder = Path(folder)
+        self.folder = folder = Path(folder)
         backend = _read_backend(folder)
         with quiet_transformers() as transformers:
-            self._wrapper = transformers.TokenizersBackend(
+            self.wrapper = transformers.TokenizersBackend(
                 tokenizer_object=backend, **_read_settings(folder, backend)
             )
-        self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
+        self._backend: tokenizers.Tokenizer = self.wrapper.backend_tokenizer
+        self._response_template = _read(folder, "tokenizer_config.json").get("response_template")
         added = self._backend.get_added_tokens_decoder()
         self._special_ids = {token.content: i for i, token in added.items() if token.special}
-        self.eos_id: int | None = self._wrapper.eos_token_id
+        self.eos_id: int | None = self.wrapper.eos_token_id
         self.absorbs_spaces = any(token.lstrip for token in added.values())
         self.decode_one = functools.cache(lambda token: self.decode([token]))
         self.fragment = functools.cache(self._fragment)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._wrapper.chat_template is not None
+        return self.wrapper.chat_template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, after one start token if the model has one."""
@@ -62,8 +63,26 @@ class Tokenizer:
     def render_chat(self, messages: chat.Messages, options: Mapping[str, Any]) -> str:
         """The prompt that asks for the next message. `options` go to `apply_chat_template`."""
         if not (self.has_chat_template or options.get("chat_template")):
-            raise ValueError(f"{self._folder} has no chat template. Pass plain text instead.")
-        return chat.render(self._wrapper, messages, options)
+            raise ValueError(f"{self.folder} has no chat template. Pass plain text instead.")
+        return chat.render(self.wrapper, messages, options)
+
+    def parse_reply(
+        self, prompt: list[int], reply: list[int], template: Any, tools: Any
+    ) -> dict[str, Any]:
+        """The message that `reply` is, by a response template of transformers."""
+        if (template := template or self._response_template) is None:
+            raise ValueError(
+                f"template is None, and the tokenizer_config.json of {self.folder} has no "
+                "response_template. Pass one, in the format of transformers' parse_response."
+            )
+        options = {} if tools is None else {"tools": tools}
+        return self.wrapper.parse_response(reply or "", template, prefix=prompt, **options)
+
+    def serialized_with(self, special_token: str) -> tuple[str, int]:
+        """tokenizer.json with one more token, and its id."""
+        copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        copy.add_special_tokens([special_token])
+        return copy.to_str(), copy.get_vocab()[special_token]
 
     def replace_special_tokens(self, text: str, replacement: Callable[[int], str]) -> str:
         """`text` with each special token that it names replaced, by a function of its id."""

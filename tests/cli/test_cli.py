@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from pkvjax import LLM, CausalLM
 from pkvjax.cli import main, output
-from pkvjax.engine.sequence import Completion
+from pkvjax.engine.results import Completion
 from tests.engine.tiny_llm import CONFIG, byte_tokenizer, save_checkpoint
 from tests.hub import mock_hub, words
 

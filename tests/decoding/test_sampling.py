@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -67,12 +68,27 @@ def distribution(logits, temperature, top_k=None, top_p=None, min_p=None):
 )
 def test_draws_follow_the_expected_distribution(logits, options):
     logits = scattered(logits)
-    tokens, logprobs, faults = jax.device_get(draw(logits, Sampling(**options), count=DRAWS))
+    drawn = draw(logits, Sampling(**options), count=DRAWS)
+    tokens, logprobs, sampling_logprobs, faults = jax.device_get(drawn)
     assert not faults.any()
     counts, want = np.bincount(tokens, minlength=len(logits)), distribution(logits, **options)
     np.testing.assert_array_equal(counts > 0, want > 0)
     assert stats.chisquare(counts[want > 0], DRAWS * want[want > 0]).pvalue > 1e-3
     np.testing.assert_allclose(logprobs, (logits - np.logaddexp.reduce(logits))[tokens], atol=1e-5)
+    np.testing.assert_allclose(sampling_logprobs, np.log(want[tokens]), atol=3e-5)
+
+
+@pytest.mark.parametrize("order_free", [False, slow(True)])
+def test_the_probability_of_a_draw_counts_just_the_nucleus(order_free):
+    rng = np.random.default_rng(0)
+    for spread in (0, 0.01, 1, 3, 10):
+        smooth = (spread * rng.normal(size=40_000)).astype(np.float32)
+        for logits, top_p in itertools.product(
+            (smooth, smooth.round(1)), (0.01003, 0.6001, 0.9501)
+        ):
+            drawn = draw(logits, Sampling(0.8, top_p=top_p), count=2, order_free=order_free)
+            want = distribution(logits, 0.8, top_p=top_p)[np.asarray(drawn.token)]
+            np.testing.assert_allclose(drawn.sampling_logprob, np.log(want), atol=5e-5)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +133,7 @@ def one_of(value, others=0.0):
 def test_bad_logits_are_faults(options):
     def run(own, added):
         process = jax.tree_util.Partial(add, offsets=added)
-        tokens, _, faults = draw(LOGITS + own, Sampling(**options, process_logits=process))
+        tokens, *_, faults = draw(LOGITS + own, Sampling(**options, process_logits=process))
         return set(faults.tolist()), set(tokens.tolist())
 
     for own in (one_of(np.nan), one_of(np.inf), one_of(-np.inf, -np.inf)):

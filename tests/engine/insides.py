@@ -11,8 +11,14 @@ from pkvjax.engine.programs import Program
 from pkvjax.engine.runner import Runner
 
 
+def engines_of(llm):
+    return llm._desk.use(lambda replicas: replicas.engines)
+
+
 def page_tables(llm):
-    return llm.cache._tables
+    """Of every replica."""
+    caches = llm._desk.use(lambda replicas: [engine.cache for engine in replicas.engines])
+    return [table for cache in caches for table in cache._tables]
 
 
 def after_each_call(monkeypatch, owner, name, hook):

@@ -136,18 +136,62 @@ def test_pending_samples_go_on_with_new_weights(in_place):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_new_weights_end_a_stream(in_place):
+def test_a_stream_goes_on_with_new_weights_and_says_which_made_a_token(in_place):
     llm, new = toy_llm(), toy(1)
-    chunks = llm.stream(PROMPTS[0], max_new_tokens=45)
-    next(chunks)
+    stream = llm.stream(PROMPTS[0], max_new_tokens=45)
+    chunks = [next(stream)]
     if in_place:
         nnx.update(llm.model, nnx.state(FlaxToy(new)))
     else:
         llm.model = FlaxToy(new)
-    with pytest.raises(RuntimeError, match="new weights"):
-        list(chunks)
+    assert llm.weight_version == 1
+    chunks += stream
+    old, later = ([x.token for x in chunks if x.weight_version == version] for version in (0, 1))
+    assert old == MODEL.greedy(PROMPTS[0], count=len(old))
+    assert later == new.greedy(PROMPTS[0] + old, count=45 - len(old)) != []
     check_idle(llm)
-    assert llm.generate(PROMPTS[0], max_new_tokens=8)[0].tokens == new.greedy(PROMPTS[0])
+
+
+def test_keep_cache_recomputes_nothing_and_lends_later_requests_no_old_prefix():
+    llm, new = toy_llm(max_seqs=2), toy(1)
+    ids = llm.submit(LONG[:9], max_new_tokens=20, n=3)
+    for _ in range(3):
+        llm.step()
+    llm.update(FlaxToy(new), keep_cache=True)
+    results = drain(llm)
+    *running, waiting = (results[each] for each in ids)
+    assert llm.stats.computed_tokens == 3 * (9 + 19) - 8
+    for result in running:
+        count = result.weight_versions.index(1)
+        assert result.weight_versions == [0] * count + [1] * (20 - count)
+        assert result.tokens[:count] == MODEL.greedy(LONG[:9], count=count) != []
+    assert (waiting.tokens, waiting.num_cached_tokens) == (new.greedy(LONG[:9], count=20), 0)
+    check_idle(llm)
+
+
+def test_peek_and_cancel_give_the_tokens_so_far():
+    llm = toy_llm()
+    first, second = llm.submit(PROMPTS[:2], max_new_tokens=[2, 45])
+    assert [(x.tokens, x.finish_reason) for x in llm.peek([first, second])] == [([], None)] * 2
+    while not llm.step():
+        pass
+    gone, early = llm.peek([first, second])
+    count = len(early.tokens)
+    llm.step()
+    assert gone is None and early.tokens == MODEL.greedy(PROMPTS[1], count=count) != []
+    assert llm.peek(second) == llm.cancel(second) != [early]
+    assert llm.cancel(second) == [None] and len(early.logprobs) == count
+    check_idle(llm)
+
+
+def test_without_a_limit_a_sample_fills_the_context():
+    results = toy_llm().generate([LONG, LONG], max_new_tokens=[None, 2])
+    assert [(len(x.tokens), x.finish_reason) for x in results] == [(35, "length"), (2, "length")]
+    assert len(toy_llm(num_pages=7).generate(LONG)[0].tokens) == 7
+    with pytest.raises(TypeError, match=r"Pass sampling=Sampling\(temperature=0\.7\)"):
+        toy_llm().generate(LONG, temperature=0.7)
+    with pytest.raises(TypeError, match=r"no option 'max_tokens'.*max_new_tokens"):
+        toy_llm().submit(LONG, max_tokens=3)
 
 
 def test_release_memory_frees_the_pools():
@@ -198,7 +242,9 @@ def traced_lines(function, interrupt_at=None):
     return lines
 
 
-@pytest.mark.parametrize("files", [("llm", "core"), pytest.param(("",), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "files", [("llm", "delivery", "core"), pytest.param(("",), marks=pytest.mark.slow)]
+)
 def test_ctrl_c_at_any_line_loses_no_sample(files):
     llm, want = toy_llm(prefix_caching=False), greedy(4)
 

@@ -6,6 +6,7 @@ import json
 import jax
 import numpy as np
 import tokenizers
+from flax import nnx
 from safetensors.numpy import save_file
 
 from pkvjax import LLM
@@ -60,6 +61,15 @@ def save_checkpoint(folder):
 
 def engine(model, **options):
     return LLM(model, **SIZES | options)
+
+
+def trained(model, rank, *, seed, size=0.1, **options):
+    """The model with LoRA that has an effect."""
+    model, rng = model.with_lora(rank, seed=seed, **options), np.random.default_rng(seed)
+    lora = nnx.state(model, nnx.LoRAParam)
+    noise = jax.tree.map(lambda x: np.float32(size * rng.normal(size=x.shape)), lora)
+    nnx.update(model, jax.tree.map(lambda x, y: x + y, lora, noise))
+    return model
 
 
 def random_prompts(lengths, seed=0):

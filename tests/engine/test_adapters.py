@@ -1,0 +1,142 @@
+"""An adapter for each request."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from pkvjax import Sampling
+from tests.engine.tiny_llm import (
+    check_idle,
+    check_logprobs,
+    compilations,
+    engine,
+    random_prompts,
+    trained,
+)
+from tests.engine.toy_llm import drain, toy_llm
+from tests.marks import exhaustive
+from tests.models import tiny
+
+(PROMPT,) = random_prompts([13])
+WARM = {"max_new_tokens": 6, "sampling": Sampling(1.0), "eos_ids": ()}
+
+
+@pytest.fixture(scope="module")
+def models(model):
+    """What each `adapter` stands for."""
+    return {
+        None: trained(model, 4, seed=1),
+        False: model,
+        "a": trained(model, 2, seed=2, targets=["q_proj", "down_proj"], alpha=7),
+        "b": trained(model, 5, seed=3),
+    }
+
+
+@pytest.fixture
+def llm(models):
+    llm = engine(models[None], max_adapters=2)
+    for name in "ab":
+        llm.add_adapter(name, models[name])
+    return llm
+
+
+def test_one_step_has_any_mix_and_each_has_prefixes_of_its_own(llm, models):
+    for hit in (0, 12):
+        results = llm.generate([PROMPT] * 4, adapter=list(models), **WARM)
+        assert [result.num_cached_tokens for result in results] == [hit] * 4
+        for model, result in zip(models.values(), results, strict=True):
+            check_logprobs(model, [result])
+    assert llm.stats.steps == 6
+    with pytest.raises(AssertionError):
+        check_logprobs(models["a"], results[3:])
+    check_idle(llm)
+
+
+def test_more_adapters_than_slots_and_replaced_ones_compile_nothing(llm, models, caplog, tmp_path):
+    names = ["a", "b", "c", "a"]
+    new = {name: trained(models[False], 5, seed=ord(name), alpha=3) for name in "bc"}
+    llm.add_adapter("c", models["a"])
+    llm.generate([PROMPT] * 4, adapter=names, **WARM)
+    (pending,) = llm.submit(PROMPT, adapter="b", **WARM)
+    with compilations(caplog) as lines:
+        for name, source in new.items():
+            llm.add_adapter(name, source)
+        results = llm.generate([PROMPT] * 4, adapter=names, **WARM)
+    assert not lines
+    assert [result.num_cached_tokens for result in results] == [12, 0, 0, 12]
+    for name, result in zip(names, results, strict=True):
+        check_logprobs((models | new)[name], [result])
+    check_logprobs(models["b"], [drain(llm)[pending]])
+
+    new["c"].save_adapter(tmp_path)
+    llm.add_adapter("a", tmp_path)
+    check_logprobs(new["c"], llm.generate(PROMPT, adapter="a", **WARM))
+    check_idle(llm)
+
+
+def test_the_reference_policy_draws_no_token_of_pending_rollouts(llm, models):
+    ids = llm.submit(PROMPT, n=3, **WARM | {"max_new_tokens": 40})
+    llm.step()
+    reference = llm.score([PROMPT], adapter=False) + llm.generate(PROMPT, adapter=False, **WARM)
+    check_logprobs(models[False], reference)
+    rollouts = drain(llm)
+    check_logprobs(models[None], [rollouts[each] for each in ids])
+    assert llm.weight_version == 0
+
+
+def test_donated_lora_is_named_and_loses_no_sample(models):
+    policy, source = (trained(models[False], 4, seed=1) for _ in range(2))
+    llm = engine(policy, max_adapters=2)
+    llm.add_adapter("a", source)
+    ids = llm.submit([PROMPT] * 2, adapter=[None, "a"], **WARM)
+    llm.step()
+    donate = jax.jit(lambda lora: jax.tree.map(jnp.negative, lora), donate_argnums=0)
+    for each in (source, policy):
+        donate(nnx.state(each, nnx.LoRAParam))
+    with pytest.raises(RuntimeError, match=r"donated.*with update"):
+        llm.step()
+    llm.update(models[None])
+    results = drain(llm)
+    check_logprobs(models[None], [results[each] for each in ids])
+
+
+def test_mistakes_are_refused_by_name(llm, models):
+    base = models[False]
+    with pytest.raises(ValueError, match=r"adapter\[1\] is 'z', but the adapters are \['a', 'b'\]"):
+        llm.generate([[1], [2]], adapter=["a", "z"])
+    llm.remove_adapter("a")
+    with pytest.raises(ValueError, match="name is 'a'"):
+        llm.remove_adapter("a")
+    with pytest.raises(ValueError, match="adapter is True"):
+        llm.generate([1], adapter=True)
+    with pytest.raises(ValueError, match="without LoRA"):
+        llm.add_adapter("c", base)
+    with pytest.raises(ValueError, match="other weights"):
+        llm.add_adapter("c", jax.tree.map(lambda x: 2 * x, models["a"]))
+    with pytest.raises(ValueError, match="NaN"):
+        llm.add_adapter("c", trained(base, 2, seed=0, size=np.nan))
+    with pytest.raises(TypeError, match="source must be"):
+        llm.add_adapter("c", {})
+    with pytest.raises(TypeError, match="adapter=False needs a CausalLM"):
+        toy_llm().generate([1], adapter=False)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("deepseek-v3", marks=pytest.mark.slow),
+        *(exhaustive(name) for name in ("gemma4", "qwen3.5-moe")),
+    ],
+)
+def test_every_kind_of_linear_layer_chooses_by_token(name):
+    base = tiny.load(name)
+    models = {None: trained(base, 2, seed=1), False: base, "a": trained(base, 3, seed=2)}
+    llm = engine(models[None], max_seq_len=32, max_adapters=1)
+    llm.add_adapter("a", models["a"])
+    prompt = [token % base.vocab_size for token in PROMPT]
+    for model, result in zip(
+        models.values(), llm.score([prompt] * 3, adapter=list(models)), strict=True
+    ):
+        np.testing.assert_allclose(result.logprobs, model.score([prompt], [13])[0], atol=2e-3)
