@@ -7,15 +7,14 @@ row for each list.
 
 The job is 256 new tokens after each of four prompts of 32,768, through `LLM` on the shape of
 Qwen3-0.6B with random weights. It runs with dense attention, and with the method of the notebook on
-sparse attention at a budget of 2,048 keys. Only decoding is timed, with the choosing. That takes
-the best pages by `top_k`, as the notebook does, or by searching for a threshold, which is faster.
+sparse attention at a budget of 2,048 keys. Only decoding is timed, with the choosing.
 """
 
 import argparse
-import dataclasses
 import gc
+import json
 import time
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +25,8 @@ import pkvjax
 from benchmarks import shapes, timing
 
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE = 32, 8, 128, 16
+NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "8_sparse_attention.ipynb"
+WAYS = "dense", "quest"
 
 
 class Case(NamedTuple):
@@ -105,58 +106,21 @@ CASES = {
 }
 
 
-def key_bounds(k: jax.Array, v: jax.Array, is_held: jax.Array) -> jax.Array:
-    held: Any = {"axis": 0, "where": is_held[:, None]}
-    return jnp.stack([k.min(**held, initial=jnp.inf), k.max(**held, initial=-jnp.inf)])
+def with_quest(model: pkvjax.CausalLM, budget: int) -> pkvjax.CausalLM:
+    """The model with the notebook's method, for a budget in keys. Prompts stay dense."""
+    cells, names = json.loads(NOTEBOOK.read_text(encoding="utf-8"))["cells"], dict[str, Any]()
+    (method,) = (cell for cell in cells if "method" in cell["metadata"].get("tags", ()))
+    exec("".join(method["source"]), names)
 
-
-def by_top_k(priority: jax.Array, count: int) -> jax.Array:
-    priority, blocks = jax.lax.top_k(priority, count)
-    return jnp.where(priority > -jnp.inf, blocks, -1)
-
-
-def by_threshold(priority: jax.Array, count: int) -> jax.Array:
-    """The same pages, and any within 1/4,096 of the range of the last. Lists have gaps."""
-    finite: Any = {"axis": 2, "keepdims": True, "where": jnp.isfinite(priority)}
-    least = priority.min(**finite, initial=1e30)
-    step = priority.max(**finite, initial=-1e30) - least
-    for _ in range(2):
-        step /= 64
-        tried = least + step * jnp.arange(1, 65, dtype=jnp.float32)[None, None]
-        is_enough = (priority[:, :, None] >= tried[..., None]).sum(axis=3) >= count
-        least += step * is_enough.sum(axis=2, keepdims=True)
-    return jnp.where(priority >= least, jnp.arange(priority.shape[2])[None, None], -1)
-
-
-WAYS = {"dense": None, "top_k": by_top_k, "threshold": by_threshold}
-
-
-@dataclasses.dataclass(frozen=True)
-class ChoosePages:
-    """As in Quest, prompts and the first two layers have dense attention."""
-
-    budget: int  # in keys
-    select: Callable[[jax.Array, int], jax.Array]
-
-    def __call__(
-        self, layer: int, q: jax.Array, pages: Any, batch: Any, *, bounds: jax.Array, **options: Any
+    def attend(
+        choose: Any, layer: int, q: Any, pages: Any, batch: Any, bounds: Any, **options: Any
     ) -> jax.Array:
-        if layer >= 2 and batch.max_q_len == 1:
-            blocks = self.select(self.priority(q, bounds, batch), self.budget // PAGE)
-            options |= {"blocks": blocks, "block_size": PAGE}
-        return pkvjax.paged_attention(q, pages, batch, **options)
+        if batch.max_q_len > 1:
+            return pkvjax.paged_attention(q, pages, batch, **options)
+        return choose(layer, q, pages, batch, bounds=bounds, **options)
 
-    def priority(self, q: jax.Array, bounds: jax.Array, batch: Any) -> jax.Array:
-        heads = bounds.shape[1]
-        grouped = batch.unpack(q.astype(jnp.float32).reshape(len(q), heads, -1, q.shape[2]), 1)
-        # XLA reads the bounds once for these sums, where for a matmul it would copy them first.
-        low, high = jnp.unstack(bounds.at[batch.block_tables].get(mode="clip"), axis=3)
-        each = [jnp.maximum(x * low, x * high).sum(axis=3) for x in jnp.unstack(grouped, axis=3)]
-        best = batch.pack(jnp.stack(each).max(axis=0).swapaxes(1, 2)[:, None])
-
-        page, own = jnp.arange(best.shape[2]), batch.positions[:, None, None] // PAGE
-        priority = jnp.where((page == 0) | (page == own), jnp.inf, best)
-        return jnp.where(page > own, -jnp.inf, priority)
+    function = jax.tree_util.Partial(attend, names["ChoosePages"](budget // PAGE))
+    return model.with_attention(function, summaries={"bounds": names["key_bounds"]})
 
 
 class Job(NamedTuple):
@@ -170,9 +134,7 @@ class Job(NamedTuple):
         length = self.prompt + self.new
         config = self.config | {"max_position_embeddings": length}
         model = pkvjax.CausalLM.from_config(config, dtype=jnp.bfloat16)
-        if select := WAYS[way]:
-            choose = ChoosePages(self.budget, select)
-            model = model.with_attention(choose, summaries={"bounds": key_bounds})
+        model = model if way == "dense" else with_quest(model, self.budget)
         pages = self.rows * (length // PAGE + 2)
         # Prompts are not timed, and with so few tokens in a step they compile only one shape.
         return pkvjax.LLM(

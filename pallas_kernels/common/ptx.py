@@ -85,6 +85,21 @@ def _words(count: int, first: int) -> tuple[str, str]:
     return (f"v{count}.b32" if count > 1 else "b32"), f"{{{names}}}"
 
 
+def _split(*registers: ir.Value) -> list[ir.Value]:
+    """Their 32-bit words."""
+    words = []
+    for register in registers:
+        count = mgpu.bitwidth(register.type) // 32
+        packed = vector.bitcast(ir.VectorType.get((count,), int_type(32)), register)
+        words += [vector.extract(packed, [], [i]) for i in range(count)]
+    return words
+
+
+def _joined(words: list[ir.Value], register_type: ir.Type) -> ir.Value:
+    packed = vector.from_elements(ir.VectorType.get((len(words),), int_type(32)), words)
+    return vector.bitcast(register_type, packed)
+
+
 def _row_layout(layout: Layout, ndim: int) -> Layout:
     return layout.reduce(1) if ndim == 2 else layout
 
@@ -119,8 +134,7 @@ def gather(
         registers = np.empty(tiled.registers_shape(shape), object)
         for index, valid, address in _accesses(ref, rows, shape, tiled):
             words = ptx(code, "=r," * count + "b,l", [valid, address], count)
-            packed = vector.from_elements(ir.VectorType.get((count,), int_type(32)), words)
-            registers[index] = vector.bitcast(register_type, packed)
+            registers[index] = _joined(words, register_type)
         return from_registers(registers, tiled, is_signed=signed)
 
     return load(ref, rows)
@@ -134,11 +148,8 @@ def scatter(
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _row_layout(layout, ref.ndim), layout))
     def store(_: Any, ref: ir.Value, rows: mgpu.FragmentedArray, value: Any) -> None:
         for index, valid, address in _accesses(ref, rows, value.shape, value.layout):
-            register = value.registers[index]
-            count = mgpu.bitwidth(register.type) // 32
-            packed = vector.bitcast(ir.VectorType.get((count,), int_type(32)), register)
-            words = [vector.extract(packed, [], [i]) for i in range(count)]
-            suffix, names = _words(count, 2)
+            words = _split(value.registers[index])
+            suffix, names = _words(count := len(words), 2)
             code = f"@$0 st.global.{suffix} [$1], {names};"
             ptx(code, "b,l" + ",r" * count, [valid, address, *words])
 
@@ -146,7 +157,7 @@ def scatter(
 
 
 def store_narrow(ref: Ref, value: Array, layout: Layout) -> None:
-    """`ref[...] = value`, to global memory, which JAX 0.12 refuses at under 4 bytes a thread."""
+    """`ref[...] = value`, in a layout that Pallas refuses for its narrow accesses."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
     def store(_: Any, ref: ir.Value, value: mgpu.FragmentedArray) -> None:
@@ -245,30 +256,59 @@ def product_in_warps(a: Array, b: Array, c: Float32[Array, "64 16"]) -> Float32[
         arg_types=(layout,) * 3, return_type=plgpu.ShapeDtypeStruct(c.shape, c.dtype, layout=layout)
     )
     def multiply(_: Any, a: Any, b: Any, c: Any) -> mgpu.FragmentedArray:
-        def words(register: ir.Value) -> list[ir.Value]:
-            count = mgpu.bitwidth(register.type) // 32
-            packed = vector.bitcast(ir.VectorType.get((count,), int_type(32)), register)
-            return [vector.extract(packed, [], [i]) for i in range(count)]
-
         def of_columns(x: Any, half: int) -> list[ir.Value]:
-            return [word for each in x.registers[0, half].flat for word in words(each)]
+            return _split(*x.registers[0, half].flat)
 
-        turn = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
-        code = (
-            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-        )
-        registers, pair = c.registers.copy(), ir.VectorType.get((2,), int_type(32))
+        turn, registers = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", c.registers.copy()
+        left = of_columns(a, 0) + of_columns(a, 1)
         for half in range(2):
             right = [ptx(turn, "=r,r", [word], 1)[0] for word in of_columns(b, half)]
-            operands = [*of_columns(a, 0), *of_columns(a, 1), *right, *of_columns(c, half)]
-            sums = ptx(code, "=r," * 4 + ",".join("r" * 10), operands, 4)
+            sums = _mma("f16", left, right, of_columns(c, half))
             for i, old in enumerate(c.registers[0, half].flat):
-                new = vector.from_elements(pair, sums[2 * i : 2 * i + 2])
-                registers[0, half].flat[i] = vector.bitcast(old.type, new)
+                registers[0, half].flat[i] = _joined(sums[2 * i : 2 * i + 2], old.type)
         return from_registers(registers, c.layout)
 
     return multiply(a, b, c)
+
+
+def product_of_rows(
+    first: Array,
+    second: Array,
+    b: Array,
+    c: Float32[Array, "32 16"],
+    layouts: tuple[Layout, Layout],
+) -> Float32[Array, "32 16"]:
+    """`[first @ b.T, second @ b.T] + c` for each warp's 8 rows, of which three are bfloat16.
+
+    In the factors' layout, four threads share a row and each holds 8 numbers at a time. An `mma`
+    expects other columns there, but a sum does not care which it is given, if both factors agree.
+    """
+    factors, sums = layouts
+
+    @plgpu.inline_mgpu(
+        arg_types=(factors, factors, factors, sums),
+        return_type=plgpu.ShapeDtypeStruct(c.shape, c.dtype, layout=sums),
+    )
+    def multiply(_: Any, *arrays: Any) -> mgpu.FragmentedArray:
+        first, second, b, total = (_split(*array.registers.flat) for array in arrays)
+        for i in range(0, len(b), 2):
+            left = [first[i], second[i], first[i + 1], second[i + 1]]
+            total = _mma("bf16", left, b[i : i + 2], total)
+        registers = arrays[3].registers.copy()
+        for i, old in enumerate(arrays[3].registers.flat):
+            registers.flat[i] = _joined(total[2 * i : 2 * i + 2], old.type)
+        return from_registers(registers, arrays[3].layout)
+
+    return multiply(first, second, b, c)
+
+
+def _mma(kind: str, a: list[ir.Value], b: list[ir.Value], c: list[ir.Value]) -> list[ir.Value]:
+    """The words of `a @ b + c` in one warp, for 16 rows, 8 columns and a sum of 16."""
+    code = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    return ptx(code, "=r," * 4 + ",".join("r" * 10), [*a, *b, *c], 4)
 
 
 def plus_columns(
@@ -319,6 +359,10 @@ def any_in_warp(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
 def sync() -> None:
     """Waits for the warpgroup's four warps: `commit_smem` without its costly fence."""
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def sync_thread_block() -> None:
+    plgpu.inline_mgpu()(lambda _: ptx("bar.sync 0;", "~{memory}", []) or None)()
 
 
 def pin(values: Any) -> Any:

@@ -41,7 +41,7 @@ def choose_matmul(
         if operand is not None and (operand.shape, operand.dtype) != (shape, jnp.bfloat16):
             return None
 
-    from pallas_kernels.matmul import gemm, gemv, persistent
+    from pallas_kernels.matmul import gemm, gemv, persistent, skinny
 
     if tokens > target.MMA_ROWS:
         # Only with a gate is there anything to gain on cuBLAS. The norm must be applied already.
@@ -54,7 +54,10 @@ def choose_matmul(
         )
     if tokens == 1 and gemv.takes(matrix):
         return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
-    if tokens > 1 and (tiling := tuning.choose_gemm(tokens, inputs, outputs, fusion.halves, gpu)):
+    sizes = tokens, inputs, outputs, fusion.halves, gpu
+    if tokens > 1 and (narrow := tuning.choose_skinny(*sizes)):
+        return lambda *x: on_own_device(functools.partial(skinny.run, narrow, fusion), *x[:4])
+    if tokens > 1 and (tiling := tuning.choose_gemm(*sizes)):
         return lambda *x: on_own_device(functools.partial(gemm.run, tiling, fusion), *x[:4])
     return None
 

@@ -1,6 +1,6 @@
 """The weight of what `top_p` keeps, which the probability of a draw is divided by."""
 
-from collections.abc import Callable
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32
 
 from pkvjax._sharding import varying_alike
-from pkvjax.ops.sums import Groups, row_sums
+from pkvjax.ops.sums import Groups, several_row_sums
 
 _PerRow = Float32[Array, " rows"]
 
@@ -23,7 +23,7 @@ class _End(NamedTuple):
 
 
 def nucleus_weight(
-    weights: Callable[[], Groups],
+    weights: Groups,
     total: _PerRow,
     enough: _PerRow,
     lightest: _PerRow,
@@ -43,12 +43,11 @@ def nucleus_weight(
 
     def narrow(state: tuple[Array, _End, _End]) -> tuple[Array, _End, _End]:
         passes, low, high = state
-        all_weights, is_moving = weights(), is_open(low, high)
-        weight, ratio = low.weight, (high.weight / low.weight) ** (1 / (_THRESHOLDS + 1))
-        for _ in range(_THRESHOLDS):
-            weight *= ratio
-            heavier = jnp.where(all_weights >= weight[:, None, None], all_weights, 0)
-            new = _End(weight, row_sums(heavier, order_free))
+        is_moving = is_open(low, high)
+        ratio = (high.weight / low.weight) ** (1 / (_THRESHOLDS + 1))
+        tried = list(itertools.accumulate([low.weight] + [ratio] * _THRESHOLDS, jnp.multiply))[1:]
+        heavier = [jnp.where(weights >= x[:, None, None], weights, 0) for x in tried]
+        for new in map(_End, tried, several_row_sums(heavier, order_free)):
             low = _where(is_moving & (new.total >= enough), new, low)
             high = _where(is_moving & (new.total < enough), new, high)
             is_moving &= new.total >= enough

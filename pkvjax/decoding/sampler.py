@@ -285,7 +285,7 @@ class _Distribution:
         if options.top_k is not None:
             in_top_k = dataclasses.replace(self, cutoff=_kth_best(scores, options.top_k))
         kept = dataclasses.replace(in_top_k, min_p=options.min_p)
-        total = row_sums(kept.weights(), self.order_free)
+        total = row_sums(weights := kept.weights(), self.order_free)
 
         def with_logprob(token: _Ids, total: _PerRow) -> tuple[_Ids, _PerRow]:
             logprob = self.log_weights(_pick(scores, token)) - jnp.log(total)
@@ -300,7 +300,7 @@ class _Distribution:
         if kept.cutoff is not None:
             lightest = jnp.exp(self.log_weights(kept.cutoff.score))
         is_wanted = is_cut & (self.temperature > 0) & (enough < total)
-        total = nucleus_weight(kept.weights, total, enough, lightest, is_wanted, self.order_free)
+        total = nucleus_weight(weights, total, enough, lightest, is_wanted, self.order_free)
 
         def retry(state: tuple[Array, _Ids, Bool[Array, " rows"]]) -> tuple[Array, Array, Array]:
             attempt, token, in_doubt = state

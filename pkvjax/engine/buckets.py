@@ -9,11 +9,11 @@ import jax
 class _Defaults(NamedTuple):
     decode_rows: tuple[int, ...]
     cheap_rows: int  # a step of this many takes little longer than reading the weights
-    fewest_tokens: int  # in a step with prompt tokens
+    tokens: tuple[int, ...]  # in steps with prompt tokens, but for the largest
 
 
-_CPU = _Defaults((1, 4, 8, 16, 32), 16, 64)
-_ACCELERATOR = _Defaults((1, 16, 64, 128, 192, 256), 16, 128)
+_CPU = _Defaults((1, 4, 8, 16, 32), 16, (64,))
+_ACCELERATOR = _Defaults((1, 16, 64, 128, 192, 256), 16, (256, 2048))
 _GROWTH = 4
 
 
@@ -47,16 +47,23 @@ class Buckets:
 
     @classmethod
     def create(
-        cls, device: jax.Device, max_seqs: int | None, max_batch_tokens: int | None, usual: int
+        cls,
+        device: jax.Device,
+        max_seqs: int | None,
+        max_batch_tokens: int | None,
+        usual: int,
+        fewest_saved: int = 0,
     ) -> Self:
-        """`usual` is the budget of tokens that suits the model and the device."""
+        """`usual` is the budget of tokens that suits the model and the device.
+
+        A size between two powers of two is left out unless it saves `fewest_saved` rows.
+        """
         defaults = _CPU if device.platform == "cpu" else _ACCELERATOR
         max_seqs = max_seqs or defaults.decode_rows[-1]
-        tokens = [max_batch_tokens or max(usual, max_seqs)]
-        while tokens[0] // _GROWTH >= defaults.fewest_tokens:
-            tokens.insert(0, tokens[0] // _GROWTH)
-        rows = _ladder(defaults.decode_rows, min(max_seqs, tokens[-1]))
-        return cls(rows, tuple(tokens), defaults.cheap_rows)
+        most = max_batch_tokens or max(usual, max_seqs)
+        tokens = *(size for size in defaults.tokens if 2 * size <= most), most
+        sizes = (x for x in defaults.decode_rows if x.bit_count() == 1 or x // 3 >= fewest_saved)
+        return cls(_ladder(tuple(sizes), min(max_seqs, most)), tokens, defaults.cheap_rows)
 
     @property
     def max_seqs(self) -> int:

@@ -92,6 +92,11 @@ class Cost:
         return min(max(int(_LOOP_SECONDS / seconds), 1), MAX_LOOP_STEPS)
 
     @property
+    def negligible_tokens(self) -> int:
+        """Fewer than this, as padding, cost less than a step's launches."""
+        return int(self.launches / self.token)
+
+    @property
     def efficient_tokens(self) -> int:
         """With this many, what a step costs whatever its size is a few hundredths of the whole."""
         return int(max(32 * self.launches, 4 * self.weights) / self.token)

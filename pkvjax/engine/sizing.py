@@ -94,14 +94,15 @@ def make_engines(
     while free and step_tokens > 1 and step_tokens * activation_bytes > free // 8:
         step_tokens //= 2
     step_tokens = least_of_all_processes(step_tokens, mesh)
-    buckets = Buckets.create(device, max_seqs, max_batch_tokens, step_tokens)
+    tokens = max_batch_tokens, step_tokens, cost.negligible_tokens
+    buckets = Buckets.create(device, max_seqs, *tokens)
     if state_bytes and None in (num_states, max_seqs):
         # Each row needs a state, so memory may allow fewer rows, as pages may.
         if num_states is None:
             fitting = default_num_states(device, state_bytes=state_bytes, rows=buckets.max_seqs)
             num_states = least_of_all_processes(fitting, mesh)
         rows = min(buckets.max_seqs, num_states)
-        buckets = Buckets.create(device, rows, max_batch_tokens, step_tokens)
+        buckets = Buckets.create(device, rows, *tokens)
 
     # Each table as large as it could ever be filled. A row lets pages go two dispatches late.
     tables = [TableSizes(0, buckets.max_seqs, max_seq_len, page_size, w) for w in layout.windows]

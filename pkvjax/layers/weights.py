@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 import jax
@@ -18,7 +19,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from pkvjax._sharding import made_in_shards, placed
+from pkvjax._sharding import is_tracing, made_in_shards, placed
 from pkvjax.hub.checkpoint import TensorFiles
 
 Tree = TypeVar("Tree")
@@ -168,13 +169,27 @@ def random_source(key: jax.Array, dtype: DTypeLike, mesh: Mesh | None = None) ->
     counter = itertools.count()
 
     def draw(weight: Weight) -> jax.Array:
-        sizes: Any = {"shape": weight.shape, "dtype": jnp.float32 if weight.float32 else dtype}
+        sizes = _sizes(weight, dtype)
         if weight.inputs is None:
             return jnp.full(fill_value=weight.initial, **sizes)
-        sizes["inputs"] = weight.inputs
         return made_in_shards(_random_matrix, mesh, weight.split_axis, key, next(counter), **sizes)
 
     return draw
+
+
+def compile_random_matrices(abstract: Any, dtype: DTypeLike) -> None:
+    """Compiles side by side what `random_source` would compile one after another."""
+    if is_tracing():
+        return
+    kinds = {tuple(_sizes(x, dtype).items()) for x in jax.tree.leaves(abstract) if x.inputs}
+    lowered = [_random_matrix.lower(jax.random.key(0), 0, **dict(kind)) for kind in kinds]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(jax.stages.Lowered.compile, lowered))
+
+
+def _sizes(weight: Weight, dtype: DTypeLike) -> dict[str, Any]:
+    sizes = {"shape": weight.shape, "dtype": jnp.float32 if weight.float32 else dtype}
+    return sizes if weight.inputs is None else sizes | {"inputs": weight.inputs}
 
 
 def cast(tree: Tree, dtype: np.dtype) -> Tree:

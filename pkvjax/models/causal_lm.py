@@ -35,7 +35,14 @@ from pkvjax.hub.origin import Origin, Seed
 from pkvjax.hub.pretrained import Pretrained
 from pkvjax.layers.context import Hidden
 from pkvjax.layers.custom_attention import CustomAttention
-from pkvjax.layers.weights import cast, default_dtype, materialise, random_source, weight_dtype
+from pkvjax.layers.weights import (
+    cast,
+    compile_random_matrices,
+    default_dtype,
+    materialise,
+    random_source,
+    weight_dtype,
+)
 from pkvjax.models import adapters, saving, scoring
 from pkvjax.models.architecture import Architecture, build
 from pkvjax.models.backbone import PAGE_SIZE, Hook, run_layers
@@ -121,6 +128,8 @@ class CausalLM(nnx.Module):
         origin = architecture.origin.loaded_from(drawn, {})
         model = cls(dataclasses.replace(architecture, origin=origin), mesh)
         source = random_source(jax.random.key(drawn.seed), weight_dtype(dtype), mesh)
+        if mesh is None:
+            compile_random_matrices(model, weight_dtype(dtype))
         return materialise(model, source, mesh)
 
     @property

@@ -4,6 +4,7 @@ XLA chooses the order of a sum by the shape of the whole batch. With `order_free
 added as integers, so that every order gives the same bits.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -36,6 +37,15 @@ def row_sums(weights: Groups, order_free: bool) -> Float32[Array, " rows"]:
     """Of weights from 0 to 1."""
     sums = group_sums(weights, order_free)
     return _in_fixed_point(sums, GROUP_SIZE) if order_free else sums.sum(axis=1)
+
+
+def several_row_sums(weights: list[Groups], order_free: bool) -> Float32[Array, "sums rows"]:
+    """`row_sums` of each, in one pass."""
+    if order_free:
+        return jnp.stack([row_sums(each, order_free) for each in weights])
+    zeros, add = [jnp.float32(0)] * len(weights), functools.partial(jax.tree.map, jnp.add)
+    sums = jax.lax.optimization_barrier(jax.lax.reduce(weights, zeros, add, [2]))
+    return jnp.stack(jax.lax.reduce(sums, zeros, add, [1]))
 
 
 def logsumexp(logits: Float32[Array, "rows vocab"], order_free: bool) -> Float32[Array, " rows"]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from pkvjax.hub._transformers import import_transformers, quiet_transformers
+from pkvjax.hub._transformers import quiet_transformers
 from pkvjax.hub.files import read_json
 from pkvjax.hub.text_files import no_tokenizer, other_tokenizer
 from pkvjax.text import chat
@@ -115,8 +115,8 @@ class Tokenizer:
 
 @functools.cache
 def _byte_level_alphabet() -> dict[str, int]:
-    letters = import_transformers("transformers.convert_slow_tokenizer").bytes_to_unicode()
-    return {letter: byte for byte, letter in letters.items()}
+    with quiet_transformers("transformers.convert_slow_tokenizer") as converter:
+        return {letter: byte for byte, letter in converter.bytes_to_unicode().items()}
 
 
 def _read_backend(folder: Path) -> tokenizers.Tokenizer:
@@ -169,15 +169,15 @@ def _class_defaults(
     folder: Path, settings: dict[str, Any], backend: tokenizers.Tokenizer
 ) -> dict[str, str]:
     """The special tokens that the tokenizer's class would assume, if the vocabulary has them."""
-    auto = import_transformers("transformers.models.auto.tokenization_auto")
     config = _read(folder, "config.json")
-    name = (
-        settings.get("tokenizer_class")
-        or config.get("tokenizer_class")
-        or auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type"))
-    )
-    if not name or (cls := auto.tokenizer_class_from_name(name)) is None:
-        return {}
+    with quiet_transformers("transformers.models.auto.tokenization_auto") as auto:
+        name = (
+            settings.get("tokenizer_class")
+            or config.get("tokenizer_class")
+            or auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type"))
+        )
+        if not name or (cls := auto.tokenizer_class_from_name(name)) is None:
+            return {}
     return {
         field: parameter.default
         for field, parameter in inspect.signature(cls.__init__).parameters.items()

@@ -4,9 +4,9 @@ import json
 
 import jax.numpy as jnp
 import pytest
+import transformers
 
 from pkvjax import CacheSpec
-from pkvjax.hub._transformers import import_transformers
 from pkvjax.pages.state import StateSpec
 
 SIZES = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8}
@@ -202,7 +202,7 @@ def test_files_objects_and_dicts_agree(encoding, tmp_path):
     text = json.dumps(LLAMA, indent=1).replace("\n", "\r\n")
     (tmp_path / "config.json").write_bytes(text.encode(encoding))
     expected = CacheSpec(num_layers=4, num_q_heads=8, num_kv_heads=2, head_dim=64)
-    for source in (tmp_path, str(tmp_path), LLAMA, import_transformers().LlamaConfig(**GQA)):
+    for source in (tmp_path, str(tmp_path), LLAMA, transformers.LlamaConfig(**GQA)):
         assert CacheSpec.from_config(source) == expected
     assert (expected.bytes_per_token(), expected.bytes_per_token(jnp.float32)) == (2048, 4096)
 

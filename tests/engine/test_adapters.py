@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from pkvjax import Sampling
+from pkvjax import CausalLM, Sampling
 from tests.engine.tiny_llm import (
     check_idle,
     check_logprobs,
@@ -130,8 +130,8 @@ def test_mistakes_are_refused_by_name(llm, models):
         *(exhaustive(name) for name in ("gemma4", "qwen3.5-moe")),
     ],
 )
-def test_every_kind_of_linear_layer_chooses_by_token(name):
-    base = tiny.load(name)
+def test_every_kind_of_linear_layer_chooses_by_token(name, tmp_path):
+    base = CausalLM.from_pretrained(tiny.save(tmp_path, name))
     models = {None: trained(base, 2, seed=1), False: base, "a": trained(base, 3, seed=2)}
     llm = engine(models[None], max_seq_len=32, max_adapters=1)
     llm.add_adapter("a", models["a"])

@@ -244,7 +244,7 @@ def test_shapes_are_few_and_hold_their_rows(platform):
     )
     rows = range(1, buckets.max_seqs + 1)
     decodes = {count: buckets.decode(count, count) for count in rows}
-    assert decodes[1] == (1, 1, 1)
+    assert decodes[1][:3] == (1, 1, 1)
     assert all(shape.rows >= count and shape.max_q_len == 1 for count, shape in decodes.items())
     assert len({buckets.decode(count, 1000) for count in rows}) == {"cpu": 2, "gpu": 5}[platform]
     prefills = {
@@ -253,7 +253,7 @@ def test_shapes_are_few_and_hold_their_rows(platform):
         for more in range(2, 20_000, 47)
     }
     assert all(shape.tokens >= shape.rows == buckets.max_seqs for shape in prefills)
-    assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 10}[platform]
+    assert len(prefills | set(decodes.values())) == {"cpu": 7, "gpu": 9}[platform]
 
 
 @pytest.mark.slow

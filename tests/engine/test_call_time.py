@@ -244,8 +244,7 @@ def test_a_replaced_part_is_noticed_without_a_new_request():
     chunks = llm.stream(PROMPTS[0], max_new_tokens=45)
     next(chunks)
     replace_variables(llm.model, toy(1))
-    with pytest.raises(RuntimeError, match="new weights"):
-        list(chunks)
+    assert list(chunks)[-1].weight_version == 1
     check_idle(llm)
 
 

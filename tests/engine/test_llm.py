@@ -91,8 +91,7 @@ def test_an_abandoned_stream_frees_its_pages(llm):
     kept = llm.stream(PROMPTS, max_new_tokens=9)
     next(kept)
     assert tokens_of(llm.generate(PROMPTS, max_new_tokens=9)) == want
-    with pytest.raises(RuntimeError, match="ended by a later call"):
-        list(kept)
+    assert len(list(kept)) == sum(map(len, want)) - 1
     check_idle(llm)
 
 

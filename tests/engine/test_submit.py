@@ -154,7 +154,8 @@ def test_a_stream_goes_on_with_new_weights_and_says_which_made_a_token(in_place)
 
 def test_keep_cache_recomputes_nothing_and_lends_later_requests_no_old_prefix():
     llm, new = toy_llm(max_seqs=2), toy(1)
-    ids = llm.submit(LONG[:9], max_new_tokens=20, n=3)
+    stepwise = Sampling(process_logits=lambda logits, *_: logits)
+    ids = llm.submit(LONG[:9], max_new_tokens=20, n=3, sampling=stepwise)
     for _ in range(3):
         llm.step()
     llm.update(FlaxToy(new), keep_cache=True)

@@ -5,9 +5,9 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+import transformers
 
 from pkvjax import LLM, CausalLM, Sampling
-from pkvjax.hub._transformers import import_transformers
 from tests.engine.tiny_llm import CONFIG
 from tests.hub import words
 
@@ -27,7 +27,7 @@ def model():
 def llm(model, tmp_path_factory):
     """Its tokenizer's folder is one that transformers saved, which has no config.json."""
     folder = tmp_path_factory.mktemp("words")
-    tokenizer = import_transformers().PreTrainedTokenizerFast
+    tokenizer = transformers.PreTrainedTokenizerFast
     tokenizer(tokenizer_object=BACKEND, **words.SETTINGS).save_pretrained(folder)
     return LLM(model, tokenizer=folder, **SIZES)
 

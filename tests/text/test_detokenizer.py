@@ -6,8 +6,8 @@ import random
 import pytest
 import tokenizers
 from tokenizers import decoders
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from pkvjax.hub._transformers import import_transformers
 from pkvjax.text.detokenizer import Detokenizer, detokenize
 from pkvjax.text.tokenizer import Tokenizer
 from tests.hub import words
@@ -34,7 +34,7 @@ def pieces(tokenizer, tokens, *stop, prompt=(), ended=False):
 
 @functools.cache
 def byte_of_letter():
-    letters = import_transformers("transformers.convert_slow_tokenizer").bytes_to_unicode()
+    letters = bytes_to_unicode()
     return {letter: byte for byte, letter in letters.items()}
 
 

@@ -3,9 +3,9 @@
 import json
 
 import pytest
+import transformers
 from tokenizers import AddedToken
 
-from pkvjax.hub._transformers import import_transformers
 from pkvjax.text.encoding import encode
 from pkvjax.text.tokenizer import Tokenizer
 from tests.hub import words
@@ -42,7 +42,7 @@ def test_the_files_beside_a_tokenizer(settings, files, tmp_path):
     for name, fields in files.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(fields))
     ours = Tokenizer(tmp_path)
-    theirs = import_transformers().PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     text = "the<new> fox<|turn|><|tool|>"
     assert (ours.encode(text), ours.eos_id) == (theirs.encode(text), theirs.eos_token_id)
     assert ours.render_chat(HI, {}) == theirs.apply_chat_template(HI, tokenize=False)
@@ -73,9 +73,7 @@ def test_files_with_byte_order_marks(tmp_path):
 def test_tools_choose_their_own_template(tmp_path):
     named = [{"name": name, "template": name} for name in ("default", "tool_use")]
     listed = Tokenizer(words.save(tmp_path, words.sentencepiece(), chat_template=named))
-    import_transformers().PreTrainedTokenizerFast.from_pretrained(tmp_path).save_pretrained(
-        tmp_path
-    )
+    transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).save_pretrained(tmp_path)
     for tokenizer in (listed, Tokenizer(tmp_path)):
         assert tokenizer.render_chat(HI, {}) == "default"
         assert tokenizer.render_chat(HI, {"tools": [{"name": "clock"}]}) == "tool_use"
