@@ -272,34 +272,30 @@ def product_in_warps(a: Array, b: Array, c: Float32[Array, "64 16"]) -> Float32[
 
 
 def product_of_rows(
-    first: Array,
-    second: Array,
-    b: Array,
-    c: Float32[Array, "32 16"],
-    layouts: tuple[Layout, Layout],
+    first: Array, second: Array, b: Array, layouts: tuple[Layout, Layout]
 ) -> Float32[Array, "32 16"]:
-    """`[first @ b.T, second @ b.T] + c` for each warp's 8 rows, of which three are bfloat16.
+    """`[first @ b.T, second @ b.T]` for each warp's 8 rows of three bfloat16 arrays.
 
-    In the factors' layout, four threads share a row and each holds 8 numbers at a time. An `mma`
-    expects other columns there, but a sum does not care which it is given, if both factors agree.
+    `layouts` are theirs and the result's. Four threads share a row, and each holds 8 numbers at a
+    time. An `mma` expects other columns there, but a sum does not care, if both factors agree.
     """
     factors, sums = layouts
+    result_type = plgpu.ShapeDtypeStruct((32, 16), np.dtype(np.float32), layout=sums)
 
-    @plgpu.inline_mgpu(
-        arg_types=(factors, factors, factors, sums),
-        return_type=plgpu.ShapeDtypeStruct(c.shape, c.dtype, layout=sums),
-    )
+    @plgpu.inline_mgpu(arg_types=(factors,) * 3, return_type=result_type)
     def multiply(_: Any, *arrays: Any) -> mgpu.FragmentedArray:
-        first, second, b, total = (_split(*array.registers.flat) for array in arrays)
+        first, second, b = (_split(*array.registers.flat) for array in arrays)
+        tiled, total = sums.to_mgpu(), [mgpu.c(0, int_type(32))] * 4
         for i in range(0, len(b), 2):
             left = [first[i], second[i], first[i + 1], second[i + 1]]
             total = _mma("bf16", left, b[i : i + 2], total)
-        registers = arrays[3].registers.copy()
-        for i, old in enumerate(arrays[3].registers.flat):
-            registers.flat[i] = _joined(total[2 * i : 2 * i + 2], old.type)
-        return from_registers(registers, arrays[3].layout)
+        registers = np.empty(tiled.registers_shape(result_type.shape), object)
+        for i in range(2):
+            pair = total[2 * i : 2 * i + 2]
+            registers.flat[i] = _joined(pair, tiled.registers_element_type(ir.F32Type.get()))
+        return from_registers(registers, tiled)
 
-    return multiply(first, second, b, c)
+    return multiply(first, second, b)
 
 
 def _mma(kind: str, a: list[ir.Value], b: list[ir.Value], c: list[ir.Value]) -> list[ir.Value]:

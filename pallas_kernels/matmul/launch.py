@@ -54,10 +54,15 @@ def choose_matmul(
         )
     if tokens == 1 and gemv.takes(matrix):
         return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
-    sizes = tokens, inputs, outputs, fusion.halves, gpu
-    if tokens > 1 and (narrow := tuning.choose_skinny(*sizes)):
-        return lambda *x: on_own_device(functools.partial(skinny.run, narrow, fusion), *x[:4])
-    if tokens > 1 and (tiling := tuning.choose_gemm(*sizes)):
+    is_plain = fusion.activation is None and gain is None
+    if (
+        tokens > 1
+        and is_plain
+        and (warpgroups := tuning.choose_skinny(tokens, inputs, outputs, gpu))
+    ):
+        run = functools.partial(skinny.run, warpgroups)
+        return lambda x, matrix, _, residual, __: on_own_device(run, x, matrix, residual)
+    if tokens > 1 and (tiling := tuning.choose_gemm(tokens, inputs, outputs, fusion.halves, gpu)):
         return lambda *x: on_own_device(functools.partial(gemm.run, tiling, fusion), *x[:4])
     return None
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 
@@ -65,37 +64,17 @@ def choose_gemm(
 
 
 SKINNY_TILE = 8  # columns of the result, and half the tokens that the kernel takes
-_SKINNY_WARPGROUPS = 4
-_SKINNY_LOADS = 18  # of 16 bytes, which a thread has the registers to keep in flight
-_MOST_SKINNY_STEPS = 2
+_SKINNY_SHARE = 256  # the most inputs of a warp, whose registers hold all that it reads
 
 
-class SkinnyTiling(NamedTuple):
-    """The launch of one skinny GEMM."""
-
-    tiles: int  # for a thread block
-    warpgroups: int
-    span: int  # the inputs that a warp reads in a step
-
-
-def choose_skinny(
-    tokens: int, inputs: int, outputs: int, halves: int, target: Target
-) -> SkinnyTiling | None:
-    """One wave of thread blocks, or None if those would need many steps."""
-    across, chunks = outputs // SKINNY_TILE, inputs // (4 * 32)
-    if tokens > 2 * SKINNY_TILE or outputs % SKINNY_TILE or inputs % (4 * 32):
-        return None
-    tiles = next(
-        n for n in range(-(-across // target.multiprocessors), across + 1) if across % n == 0
-    )
-    warpgroups = max(n for n in range(1, _SKINNY_WARPGROUPS + 1) if chunks % n == 0)
-    chunks //= warpgroups
-    # Besides the weights, a thread loads two tokens and the gain.
-    fitting = (n for n in range(1, chunks + 1) if n * (tiles * halves + 3) <= _SKINNY_LOADS)
-    at_once = max((n for n in fitting if chunks % n == 0), default=0)
-    if chunks > _MOST_SKINNY_STEPS * at_once:
-        return None
-    return SkinnyTiling(tiles, warpgroups, 32 * at_once)
+def choose_skinny(tokens: int, inputs: int, outputs: int, target: Target) -> int | None:
+    """The warpgroups of a thread block, or None if the matmul needs more than one step or wave."""
+    has_few = tokens <= 2 * SKINNY_TILE and outputs <= SKINNY_TILE * target.multiprocessors
+    # A warp reads 32 inputs at a time.
+    counts = [
+        n for n in range(1, 5) if inputs % (4 * n * 32) == 0 and inputs <= 4 * n * _SKINNY_SHARE
+    ]
+    return max(counts) if counts and has_few and outputs % SKINNY_TILE == 0 else None
 
 
 PERSISTENT_DEPTH = 64  # the inputs in a step

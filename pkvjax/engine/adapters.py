@@ -219,10 +219,10 @@ class Bank:
 def _put(slots: Slots, new: Factors | None, slot: int) -> Slots:
     def put(old: Array, axis: int) -> Array:
         rank = old.shape[axis] // len(slots.is_used)
-        part = jnp.zeros_like(jax.lax.slice_in_dim(old, 0, rank, axis=axis))
-        if new is not None:
-            part = jax.lax.dynamic_update_slice_in_dim(part, new[axis], 0, axis)
-        return jax.lax.dynamic_update_slice_in_dim(old, part, slot * rank, axis)
+        part = jax.lax.slice_in_dim(old, 0, 0, axis=axis) if new is None else new[axis]
+        widths = [(0, 0), (0, 0)]
+        widths[axis] = (0, rank - part.shape[axis])
+        return jax.lax.dynamic_update_slice_in_dim(old, jnp.pad(part, widths), slot * rank, axis)
 
     a, b = slots.factors
     return Slots(Factors(put(a, 0), put(b, 1)), slots.is_used.at[slot].set(new is not None))

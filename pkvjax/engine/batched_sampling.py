@@ -37,6 +37,7 @@ NO_TOKEN = -1
 
 # With the value that has no effect.
 _NUMBERS = {"temperature": 0, "top_p": 1, "min_p": 0} | dict(zip(PENALTIES, (1, 0, 0), strict=True))
+_BEYOND_PLAIN = {"top_k": 0} | {x: _NUMBERS[x] for x in _NUMBERS if x != "temperature"}
 # The device stops a row at this many end tokens, to save work. The host sees to them all.
 _MAX_ENDS = 8
 _LAYOUT = struct.Struct(f"<8s3i{len(_NUMBERS)}f{_MAX_ENDS}i")
@@ -66,6 +67,17 @@ class Kind(NamedTuple):
     order_free: bool
     suppressed: Suppressed
     top_logprobs: int = RANKED_AT_ONCE  # the most
+    is_plain: bool | None = None  # with only a temperature; None leaves that to the device
+
+    def only_for(self, requests: list[Request], vocab_size: int) -> "Kind":
+        """One that is quick to compile, as it has only what these need."""
+        most = max(request.top_logprobs for request in requests)
+        samplings = {id(request.sampling): request.sampling for request in requests}.values()
+        used = (getattr(sampling, name) for sampling in samplings for name in _BEYOND_PLAIN)
+        return self._replace(
+            top_logprobs=most and padded(most, RANKED_AT_ONCE, vocab_size),
+            is_plain=all(value is None for value in used),
+        )
 
 
 class Drawing(NamedTuple):
@@ -98,9 +110,8 @@ class Settings(NamedTuple):
 
     @property
     def need_more_than_a_temperature(self) -> Bool[Array, " rows"]:
-        neutral = _NUMBERS | {"top_k": 0}
-        used = [getattr(self.options, x) != neutral[x] for x in neutral if x != "temperature"]
-        return functools.reduce(operator.or_, used, self.top_logprobs > 0)
+        used = [getattr(self.options, name) != neutral for name, neutral in _BEYOND_PLAIN.items()]
+        return functools.reduce(operator.or_, used)
 
 
 class FromHost(NamedTuple):
@@ -129,11 +140,18 @@ class FromHost(NamedTuple):
 _NOTHING = FromHost()
 
 
-def likeliest(logits: Logits, count: int, order_free: bool) -> Int[Array, "rows fields"]:
+def likeliest(
+    logits: Logits, count: int, is_wanted: Bool[Array, ""], order_free: bool
+) -> Int[Array, "rows fields"]:
     """Each row's likeliest tokens, and then the bits of their log-probabilities."""
-    top_logits, tokens = top_k(logits, count)
-    log_total, _ = check_logits(logits, order_free)
-    return jnp.concatenate([tokens, (top_logits - log_total[:, None]).view(jnp.int32)], axis=1)
+
+    def find() -> Array:
+        top_logits, tokens = top_k(logits, count)
+        log_total, _ = check_logits(logits, order_free)
+        return jnp.concatenate([tokens, (top_logits - log_total[:, None]).view(jnp.int32)], axis=1)
+
+    none = jnp.zeros((len(logits), 2 * count), jnp.int32)
+    return jax.lax.cond(is_wanted, find, lambda: none) if count else none
 
 
 def draw(
@@ -147,31 +165,29 @@ def draw(
 ) -> Drawing:
     """`ids` are the rows' places in `tally`, and lie past its end for those that draw nothing."""
     rows, width = logits.shape
-    most, nothing = min(kind.top_logprobs, width), jnp.zeros((rows, 0), jnp.int32)
+    draws, nothing = ids < len(tally), jnp.zeros((rows, 0), jnp.int32)
     lengths = jnp.maximum(kv_lens - settings.prompt_lens, 0)
     outputs = nothing if own.outputs is None else own.outputs
     history = History(nothing, settings.prompt_lens, outputs, lengths)
     always: Any = {"allowed": own.allowed, "suppressed": kind.suppressed}
-    no_top, draws = jnp.zeros((rows, 2 * most), jnp.int32), ids < len(tally)
+    always["process_logits"] = own.processors
 
-    def plainly() -> tuple[Draw, Array]:
+    def plainly() -> Draw:
         options = RowOptions(settings.options.temperature, **always)
-        return sample(logits, options, settings.keys, history, kind.order_free), no_top
+        return sample(logits, options, settings.keys, history, kind.order_free)
 
-    def with_every_option() -> tuple[Draw, Array]:
-        options = replace(settings.options, process_logits=own.processors, **always)
+    def with_every_option() -> Draw:
+        options = replace(settings.options, **always)
         counted = history._replace(tally=jnp.take(tally, ids, axis=0, mode="clip"))
-        wants_top = (draws & (settings.top_logprobs > 0)).any()
-        top = jax.lax.cond(
-            wants_top, lambda: likeliest(logits, most, kind.order_free), lambda: no_top
-        )
-        return sample(logits, options, settings.keys, counted, kind.order_free), top
+        return sample(logits, options, settings.keys, counted, kind.order_free)
 
-    if own.processors is None:
+    if kind.is_plain is None:
         needs_more = (draws & settings.need_more_than_a_temperature).any()
-        (token, *logprobs, fault), top = jax.lax.cond(needs_more, with_every_option, plainly)
+        token, *logprobs, fault = jax.lax.cond(needs_more, with_every_option, plainly)
     else:
-        (token, *logprobs, fault), top = with_every_option()
+        token, *logprobs, fault = plainly() if kind.is_plain else with_every_option()
+    wants_top = (draws & (settings.top_logprobs > 0)).any()
+    top = likeliest(logits, min(kind.top_logprobs, width), wants_top, kind.order_free)
     ends = (fault != 0) | (token[:, None] == settings.eos_ids).any(axis=1)
     bits = (logprob.view(jnp.int32) for logprob in logprobs)
     result = jnp.stack([jnp.where(fault == 0, token, NO_TOKEN - fault), *bits], axis=1)

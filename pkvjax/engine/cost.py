@@ -73,7 +73,7 @@ class Cost:
             weight_bytes / bandwidth,
             weight_bytes / bandwidth * expert_weights / max(num_weights, 1),
             chosen,
-            2 * (num_weights - (1 - chosen) * expert_weights) / flops,
+            2 * max(num_weights - (1 - chosen) * expert_weights, 1) / flops,
             token_bytes / bandwidth,
             state_bytes / bandwidth,
             most_tokens,

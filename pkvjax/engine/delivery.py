@@ -46,7 +46,10 @@ class Collector:
     def take(self, progress: Progress | None = None) -> list[Chunk]:
         """Reads a call's news into `results`, or if it streams, returns them a step at a time."""
         steps: dict[int, list[Chunk]] = {}
+        wants_every_token = self.streams or (progress is not None and progress.has_bar)
         for sequence in self.inbox.values():
+            if not (wants_every_token or sequence.is_done):
+                continue
             positions = range(sequence.num_delivered, len(sequence.logprobs))
             sequence.num_delivered = positions.stop
             if progress is not None:

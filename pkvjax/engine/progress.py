@@ -47,6 +47,10 @@ class Progress:
             total = sum(map(_most_tokens, watched))
             self._bar = tqdm(desc=self._title(), total=total, unit=" tokens")
 
+    @property
+    def has_bar(self) -> bool:
+        return self._bar is not None
+
     def _title(self) -> str:
         return f"{self._num_done}/{self._num_sequences} done"
 

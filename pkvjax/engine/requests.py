@@ -40,7 +40,7 @@ def as_list(prompts: Any, name: str = "prompts") -> list[Any]:
             f"got {type(prompts).__name__}."
         )
     prompts = list(np.asarray(prompts) if hasattr(prompts, "__array__") else prompts)
-    is_one = prompts and all(isinstance(item, Mapping | numbers.Integral) for item in prompts)
+    is_one = prompts and isinstance(prompts[0], Mapping | numbers.Integral)
     return [prompts] if is_one else prompts
 
 

@@ -20,7 +20,7 @@ from pkvjax.decoding.sampling import Logits
 from pkvjax.engine import programs, steps
 from pkvjax.engine.adapters import Bank
 from pkvjax.engine.batched_sampling import FromHost, Kind, needs_own_sampler, tally_entries
-from pkvjax.engine.buckets import Shape, padded
+from pkvjax.engine.buckets import Shape
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.scheduler import Feed, Scheduler, Step
 from pkvjax.engine.scoring import Scores
@@ -144,13 +144,11 @@ class Runner:
     ) -> steps.Result:
         state, (rows, width) = self.allocate(), logits.shape
         arguments = logits, state.drawings, fields
-        if not (
-            own := [x.sequence.request for x in feeds if needs_own_sampler(x.sequence.request)]
-        ):
+        requests = [feed.sequence.request for feed in feeds]
+        if not any(map(needs_own_sampler, requests)):
             state.drawings, result = self._run(rows, progress, *arguments)
             return _fetched(result, feeds)
-        most = max(request.top_logprobs for request in own)
-        kind = kind._replace(top_logprobs=padded(most, kind.top_logprobs, width))
+        kind = kind.only_for(requests, width)
         pairs = [(feed.sequence, feed.draws) for feed in feeds]
         known = FromHost.of(pairs, rows, self.cache_shape.sizes[0].max_seq_len)
         layout = known.processors and known.processors.layout

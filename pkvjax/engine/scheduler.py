@@ -216,6 +216,9 @@ class Scheduler:
 
     def _has_pages(self, sequences: list[Sequence], steps: int) -> bool:
         """Whether every table has the free pages that further decode steps would take."""
+        most = len(sequences) * -(-steps // self._page_size)
+        if all(most <= table.num_free or table.sizes.chunk for table in self.tables):
+            return True
         lengths = [(s.row, s.num_fed + min(steps, s.num_to_draw)) for s in sequences]
         return all(
             sum(itertools.starmap(table.pages_to_grow, lengths)) <= table.num_free
@@ -329,9 +332,8 @@ class Scheduler:
         """The feeds of one decode step, with as many more steps as time and pages allow."""
         sequences = [feed.sequence for feed in feeds]
         # A sample's first token should not wait for later ones.
-        if not all(feed.draws and feed.sequence.num_drawn > 1 for feed in feeds):
-            return feeds
-        if any(needs_own_sampler(sequence.request) for sequence in sequences):
+        is_first = (not feed.draws or feed.sequence.num_drawn <= 1 for feed in feeds)
+        if any(needs_own_sampler(sequence.request) for sequence in sequences) or any(is_first):
             return feeds
         context = sum(sequence.num_fed for sequence in sequences)
         stored = (self.tables[0].sizes.num_pages - self.tables[0].num_free) * self._page_size

@@ -57,18 +57,19 @@ def score(
         jnp.pad(x.clip(0), (0, -len(x) % at_once)).reshape(chunks, at_once)
         for x in (places, targets)
     )
-    no_top, wants_top = jnp.zeros((at_once, 2 * most), jnp.int32), settings.top_logprobs.any()
 
     def take(state: tuple[Array, Scores]) -> tuple[Array, Scores]:
         chunk, scores = state
         logits = head(places[chunk])
         log_total, fault = check_logits(logits, order_free)
         chosen = jnp.take_along_axis(logits, targets[chunk][:, None], axis=1, mode="clip")[:, 0]
-        top = jax.lax.cond(wants_top, lambda: likeliest(logits, most, order_free), lambda: no_top)
+        top = likeliest(logits, most, (settings.top_logprobs > 0).any(), order_free)
         new = Scores(jnp.where(fault == 0, chosen - log_total, jnp.nan), top)
         return chunk + 1, jax.tree.map(lambda old, new: old.at[chunk].set(new), scores, new)
 
-    start = Scores(jnp.zeros(places.shape, jnp.float32), jnp.tile(no_top[None], (chunks, 1, 1)))
+    start = Scores(
+        jnp.zeros(places.shape, jnp.float32), jnp.zeros((*places.shape, 2 * most), jnp.int32)
+    )
     _, scores = jax.lax.while_loop(lambda x: x[0] * at_once < count, take, (jnp.int32(0), start))
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), scores)
 

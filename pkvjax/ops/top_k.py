@@ -9,7 +9,7 @@ from jaxtyping import Array, Float32, Int
 from pkvjax.ops.sums import grouped
 
 # Up to this many values, a GPU compares every pair in less time than it sorts them.
-_FEW = 1280
+_FEW = 640
 
 Best = tuple[Float32[Array, "rows k"], Int[Array, "rows k"]]
 

@@ -118,12 +118,12 @@ class Compiler:
         matchers = [(guide.matcher, row) for row, (guide, _) in guides.items()]
         fill_next_token_bitmask_par(self._threads, matchers, masks)
         words, by_ends = masks.view(np.uint32), dict[Set[int], list[int]]()
-        for row, (guide, ends) in guides.items():
+        for row, (_, ends) in guides.items():
             by_ends.setdefault(ends, []).append(row)
-            if guide.matcher.is_error():
-                masks[row] = 0
         for ends, some in by_ends.items():
             may_end = words[some, self._end // 32] >> self._end % 32 & 1
+            for index in np.flatnonzero(may_end):  # which is all that a failed matcher allows
+                may_end[index] = not guides[some[index]][0].error
             for token in (self._end, *ends):
                 words[some, token // 32] &= ~np.uint32(1 << token % 32)
             for token in ends:

@@ -5,17 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
 
-from pkvjax import CausalLM, Sampling
+from pkvjax import CausalLM, Grammar, Sampling
 from tests.engine.tiny_llm import (
+    CONFIG,
     check_idle,
     check_logprobs,
     compilations,
     engine,
     random_prompts,
+    tokens_of,
     trained,
 )
 from tests.engine.toy_llm import drain, toy_llm
+from tests.kernels.backends import kernel_backend
 from tests.marks import exhaustive
 from tests.models import tiny
 
@@ -140,3 +144,42 @@ def test_every_kind_of_linear_layer_chooses_by_token(name, tmp_path):
         models.values(), llm.score([prompt] * 3, adapter=list(models)), strict=True
     ):
         np.testing.assert_allclose(result.logprobs, model.score([prompt], [13])[0], atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, exhaustive(AxisType.Explicit)])
+def test_on_a_mesh(axis_type):
+    mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu")[:2])
+    config = CONFIG | {"num_key_value_heads": 2}
+    base = CausalLM.from_config(config, mesh=mesh)
+    llm = engine(trained(base, 2, seed=1), max_adapters=2)
+    llm.add_adapter("a", trained(base, 3, seed=2))
+    plain = CausalLM.from_config(config)
+    models = {None: trained(plain, 2, seed=1), False: plain, "a": trained(plain, 3, seed=2)}
+    drawn = llm.generate([PROMPT] * 3, adapter=list(models), **WARM)
+    scored = llm.score([PROMPT] * 3, adapter=list(models), top_logprobs=2)
+    for model, *results in zip(models.values(), drawn, scored, strict=True):
+        check_logprobs(model, results)
+
+
+@pytest.mark.gpu
+def test_each_has_the_bits_of_its_own_batch_invariant_model(folder):
+    config = CONFIG | {"head_dim": 64, "hidden_size": 128, "intermediate_size": 256}
+    with kernel_backend("hopper"):
+        base = CausalLM.from_config(config, dtype=jnp.bfloat16, batch_invariant=True)
+        models = {False: base, "a": trained(base, 3, seed=2, targets=["q_proj", "down_proj"])}
+        llm = engine(base, tokenizer=folder, page_size=16, max_adapters=2)
+        llm.add_adapter("b", trained(base, 5, seed=3))
+        llm.add_adapter("a", models["a"])
+        grammars, adapters = [None, Grammar.regex("[a-z]*"), None], [False, "a", "b"]
+        options = WARM | {"sampling": Sampling(1.0, 100, 0.8), "seed": 0}
+        drawn = llm.generate([PROMPT] * 3, adapter=adapters, grammar=grammars, **options)
+        scored = llm.score([PROMPT] * 3, tokens_of(drawn), adapter=adapters)
+        assert [x.logprobs for x in scored] == [x.logprobs for x in drawn]
+        (alone,) = llm.generate(PROMPT, adapter=False, **options)
+        assert (alone.tokens, alone.sampling_logprobs) == (
+            drawn[0].tokens,
+            drawn[0].sampling_logprobs,
+        )
+        for model, result in zip(models.values(), drawn, strict=False):
+            assert model.score([PROMPT + result.tokens], [19])[0, 12:].tolist() == result.logprobs

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from jax.tree_util import Partial
 
-from pkvjax import Sampling
-from tests.decoding.toy import NEW, PROMPTS, VOCAB
+from pkvjax import LLM, Sampling
+from tests.decoding.test_sampling import distribution
+from tests.decoding.toy import NEW, PROMPTS, SPEC, VOCAB
 from tests.engine.insides import after_each_loop
 from tests.engine.tiny_llm import check_idle, compilations, tokens_of
 from tests.engine.toy_llm import MODEL, add_bias, drain, toy_llm
@@ -139,3 +140,29 @@ def test_new_numbers_compile_nothing(caplog, history):
         results = [run(new)[0] for new in range(4, 14)]
     assert compiled == []
     assert [len(result.top_tokens[0]) for result in results] == list(range(2, 12))
+
+
+@pytest.mark.parametrize(
+    "size",
+    [pytest.param(3000, marks=pytest.mark.slow), pytest.param(150_000, marks=pytest.mark.gpu)],
+)
+def test_every_option_in_the_loop_against_numpy(size):
+    """On a GPU the sampler ranks without a sort, and its loops and branches lie in a CUDA graph."""
+    row = np.float32(3 * np.random.default_rng(0).normal(size=size))
+
+    class Constant:
+        spec, vocab_size, max_context = SPEC, size, 64
+
+        def __call__(self, tokens, cache, batch):
+            return jnp.tile(row[None], (cache.max_seqs, 1)), cache
+
+    llm = LLM(Constant(), max_seqs=4, max_batch_tokens=8)
+    cuts = [(None, None), (20, 0.8), (150, None), (None, 0.9)]
+    samplings = [Sampling(0.9, *cut, presence_penalty=2.0) for cut in cuts]
+    results = llm.generate([[1, 2]] * 4, max_new_tokens=40, sampling=samplings, top_logprobs=5)
+    for cut, result in zip(cuts, results, strict=True):
+        assert result.top_tokens == [np.argsort(-row)[:5].tolist()] * 40
+        for count, token in enumerate(result.tokens):
+            seen = np.isin(np.arange(size), result.tokens[:count])
+            want = distribution(row - np.float32(2) * seen, 0.9, *cut)[token]
+            assert result.sampling_logprobs[count] == pytest.approx(np.log(want), abs=1e-3)

@@ -1,17 +1,19 @@
 """Whatever else an open engine is asked to do, a request gets the result that it gets alone."""
 
+import asyncio
 from collections import Counter
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from jax.tree_util import Partial
 
-from pkvjax import LLM, CacheSpec, Sampling
+from pkvjax import LLM, CacheSpec, Grammar, Sampling
 from tests.decoding.deep_toy import HYBRID, deep_toy, unstacked
 from tests.decoding.toy import DIM, VOCAB, FlaxToy
-from tests.engine.tiny_llm import check_idle
+from tests.engine.tiny_llm import check_idle, engine, trained
 from tests.engine.toy_llm import MODEL, SIZES, add_bias, drain
 from tests.marks import exhaustive
 
@@ -67,6 +69,7 @@ def assert_same(got, want):
     for field in ("prompt_tokens", "tokens", "text", "finish_reason", "top_tokens"):
         assert getattr(got, field) == getattr(want, field), field
     np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-4)
+    np.testing.assert_allclose(got.sampling_logprobs, want.sampling_logprobs, atol=1e-4)
     np.testing.assert_allclose(got.top_logprobs or 0, want.top_logprobs or 0, atol=1e-4)
 
 
@@ -128,3 +131,77 @@ def test_each_request_gets_what_it_gets_alone(folder, seed, mixes, spec, num_act
     check_idle(llm)
     assert all(seen[event] for event in (*ACTIONS, "stop", "length", "reused"))
     assert sum(stats.preemptions for stats in all_stats.values()) > 0
+
+
+FEATURES = {"submit": 10, "coroutine": 6, "step": 60, "cancel": 4, "score": 5, "update": 5}
+FEATURES |= {"add_adapter": 5, "release": 2, "yield": 3}
+GRAMMARS = [None, None, Grammar.regex("[a-z]{2,12}"), Grammar.choice(["é", "no", "none"])]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "replicas"), [(0, 2), exhaustive(1, 1), exhaustive(2, 3)])
+def test_so_it_does_with_coroutines_adapters_grammars_and_replicas(folder, model, seed, replicas):
+    rng, policy = np.random.default_rng(seed), trained(model, 2, seed=0)
+    sources = [trained(model, 2 + i % 2, seed=1 + i) for i in range(4)]
+    sizes = {"tokenizer": folder, "max_adapters": 2, "num_pages": 16, "max_seq_len": 60}
+    alone = engine(policy, **sizes, prefix_caching=False)
+    llm = engine(policy, **sizes, devices=jax.devices()[:replicas])
+    submitted, tasks, seen = {}, {}, Counter()
+
+    def add_adapter(name):
+        source = sources[rng.integers(4)]
+        for each in (llm, alone):
+            each.add_adapter(name, source)
+
+    def new_request():
+        request = random_request(rng, "none") | {"stop": (), "eos_ids": None}
+        request["adapter"] = [None, False, *"abc"][rng.integers(5)]
+        return request | {"grammar": GRAMMARS[rng.integers(4)]}
+
+    async def act(action):
+        if action == "submit" and len(submitted) < 12:
+            request = new_request()
+            submitted.update(zip(llm.submit(**request), alone.generate(**request), strict=True))
+        elif action == "coroutine":
+            request = new_request()
+            tasks[asyncio.create_task(llm.agenerate(**request))] = alone.generate(**request)
+            await asyncio.sleep(0)  # for it to take its adapter
+        elif action == "step":
+            for id_, result in llm.step():
+                assert_same(result, submitted.pop(id_))
+        elif action == "cancel":
+            for id_ in list(submitted)[-1:]:
+                (part,) = llm.cancel(id_)
+                assert part.tokens == submitted.pop(id_).tokens[: len(part.tokens)]
+            for task in list(tasks)[-1:]:
+                task.cancel()
+        elif action == "score":
+            prompts, adapter = (new_request()[name] for name in ("prompts", "adapter"))
+            given = prompts, [[5, 6, 7] * 4]
+            assert_same(*(x.score(*given, adapter=adapter)[0] for x in (llm, alone)))
+        elif action == "update":
+            llm.update(jax.tree.map(jnp.copy, policy), keep_cache=bool(rng.integers(2)))
+        elif action == "add_adapter":
+            add_adapter(rng.choice([*"abc"]).item())
+        elif action == "release":
+            llm.release_memory()
+        elif action == "yield":
+            await asyncio.sleep(0.02)
+
+    async def main():
+        for name in "abc":
+            add_adapter(name)
+        for action in rng.choice(list(FEATURES), 250, p=np.array([*FEATURES.values()]) / 100):
+            seen[action] += bool(submitted)
+            await act(action)
+        await asyncio.wait(tasks)
+
+    asyncio.run(main())
+    finished = [task for task in tasks if not task.cancelled()]
+    for task in finished:
+        for pair in zip(task.result(), tasks[task], strict=True):
+            assert_same(*pair)
+    for id_, result in drain(llm).items():
+        assert_same(result, submitted.pop(id_))
+    check_idle(llm)
+    assert not submitted and len(finished) > 0 and all(map(seen.get, FEATURES))

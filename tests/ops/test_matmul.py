@@ -24,7 +24,7 @@ from tests.modes import in_each_mode
 BF16 = jnp.bfloat16
 # tokens, inputs, outputs, a residual, options
 CALLS = {
-    "plain": (2, 2048, 1024, False, {}),
+    "plain": (2, 2048, 1536, False, {}),
     "norm": (64, 2048, 3072, False, {"norm": Norm(1e-5)}),
     "residual": (40, 2304, 1152, True, {}),
     "gated": (17, 1152, 6912, False, {"norm": Norm(1e-6, 1.0), "activation": "gelu_new"}),
@@ -34,10 +34,9 @@ CALLS = {
     "one-token": (1, 2816, 1032, True, {}),
     "one-token-norm": (1, 768, 2808, True, {"norm": Norm(1e-5)}),
     "one-token-gated": (1, 1280, 1024, False, {"norm": Norm(1e-6, 1.0), "activation": "silu"}),
-    "skinny-norm": (16, 1024, 4096, False, {"norm": Norm(1e-6)}),
-    "skinny-gated": (11, 1024, 3072, False, {"norm": Norm(1e-6, 1.0), "activation": "silu"}),
-    "skinny-in-two-steps": (5, 4096, 1024, True, {}),
-    "skinny-in-three-warpgroups": (16, 768, 3360, True, {"norm": Norm(1e-5)}),
+    "skinny": (16, 3072, 1024, True, {}),
+    "skinny-and-deep": (5, 4096, 1056, True, {}),
+    "skinny-in-three-warpgroups": (11, 2688, 792, False, {}),
     "odd-steps": (9, 576, 4800, False, {"norm": Norm(1e-5)}),
     "many-in-one-tile": (65, 512, 2304, False, {"norm": Norm(1e-5), "activation": "silu"}),
     "many-in-bands": (2500, 320, 3584, False, {"norm": Norm(1e-6, 1.0), "activation": "gelu_new"}),
