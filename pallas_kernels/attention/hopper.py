@@ -103,11 +103,8 @@ class _Kernel:
     def load_queries(self, me: Ints, item: Item) -> Array:
         return tiles.load_queries(self.problem, self.inputs.q, item, me * MMA_ROWS, MMA_ROWS)
 
-    def queries_of(self, me: Ints) -> Ref:
-        return self.shared.q.at[me + self.worker.twin]
-
     def place_queries(self, me: Ints, queries: Array) -> None:
-        self.queries_of(me)[...] = queries
+        self.shared.q[me] = queries
         plgpu.commit_smem()
 
     def values(self, me: Ints, cursor: Cursor, step: Ints, *, last: bool) -> Ref:
@@ -118,14 +115,14 @@ class _Kernel:
         has_edges = last or problem.window or problem.has_ranges or problem.has_bias
         if problem.block_size or not has_edges:
             return values
-        zeroed = self.shared.zeroed.at[self.worker.twin * ring.stages + rem(n, ring.stages)]
+        zeroed = self.shared.zeroed.at[rem(n, ring.stages)]
         pipeline.zero_edges(problem, self.tiling, item, step, [values], zeroed, me)
         return values
 
     def attend(self, me: Ints, cursor: Cursor) -> tuple[Cursor]:
         problem, tiling, ring = self.problem, self.tiling, self.shared.ring
         item, _, n = cursor
-        steps, q = item.steps(tiling), self.queries_of(me)
+        steps, q = item.steps(tiling), self.shared.q.at[me]
         scores_type = plgpu.ACC((MMA_ROWS, tiling.keys), jnp.float32)
         softmax = Softmax(problem, self.inputs, item, me * MMA_ROWS, MMA_ROWS)
 
@@ -238,13 +235,13 @@ def run(
     resumes_in_place: bool = False,
 ) -> Any:
     """The items resume from `suspended`, or from the `outputs` themselves."""
-    consumers, twins, dim = tiling.consumers, tiling.twins, problem.head_dim
+    consumers, dim = tiling.consumers, problem.head_dim
     tile, transforms, labels = (tiling.keys, dim), swizzled(dim), None
     if gathered := problem.block_size > 0:
         labels = chosen.Labels.scratch(problem, tiling)
         inputs = inputs._replace(pool=addresses.as_vectors(inputs.pool))
     copies = 1 if gathered else pipeline.copies_per_tile(problem, tiling)
-    ring_of = functools.partial(Ring.scratch, value_dim=problem.joined_value_dim, twins=twins)
+    ring_of = functools.partial(Ring.scratch, value_dim=problem.joined_value_dim)
     fp8_ring = None
     if problem.fp8:
         fp8_ring = ring_of(tiling.fp8_stages, tile, inputs.pool.dtype, copies, 1, gathered=gathered)
@@ -253,10 +250,10 @@ def run(
         tiling.stages, tile, problem.dtype, copies, consumers, transforms, gathered=gathered
     )
     scratch = _Shared(
-        q=plgpu.SMEM((twins * consumers, MMA_ROWS, dim), problem.dtype, transforms=transforms),
+        q=plgpu.SMEM((consumers, MMA_ROWS, dim), problem.dtype, transforms=transforms),
         ring=ring,
         fp8_ring=fp8_ring,
-        zeroed=plgpu.Barrier(num_barriers=twins * tiling.stages),
+        zeroed=plgpu.Barrier(num_barriers=tiling.stages),
         turns=plgpu.Barrier(num_barriers=2),
         labels=labels,
     )
@@ -268,7 +265,6 @@ def run(
         if problem.block_size:
             narrow = functools.partial(chosen.narrow, problem, tiling, inputs)
             worker = dataclasses.replace(worker, narrow=narrow)
-        shared = shared._replace(ring=dataclasses.replace(shared.ring, twin=worker.twin))
         kernel = _Kernel(problem, tiling, inputs, outputs, worker, shared, suspended)
         fetched = shared.fp8_ring or shared.ring
         worker.play(CONSUMER, kernel.consumer)

@@ -35,9 +35,6 @@ class Ring:
     halves: int = dataclasses.field(metadata={"static": True})
     values: Ref = None  # V's buffers, if it has another width; `buffers` then has only K's
     landings: Ref = None  # if the writer gathers, readers wait for these too
-    # Twin workers have a ring each, and the two lie end to end.
-    twins: int = dataclasses.field(default=1, metadata={"static": True})
-    twin: Any = None
 
     @classmethod
     def scratch(
@@ -52,10 +49,8 @@ class Ring:
         *,
         value_dim: int | None = None,
         gathered: bool = False,
-        twins: int = 1,
     ) -> "Ring":
         """What a kernel must allocate for a ring."""
-        stages *= twins
         buffers = functools.partial(plgpu.SMEM, dtype=dtype, transforms=transforms)
         return cls(
             buffers((stages * (1 if value_dim else halves), *tile)),
@@ -64,15 +59,13 @@ class Ring:
             halves,
             buffers((stages, tile[0], value_dim)) if value_dim else None,
             plgpu.SMEM((2 * halves * stages,), jnp.int32) if gathered else None,
-            twins,
         )
 
     @property
     def stages(self) -> int:
-        return self.full.shape[0] // (self.halves * self.twins)
+        return self.full.shape[0] // self.halves
 
     def stage(self, half: Ints | int, n: Ints) -> Ints:
-        half = half if self.twins == 1 else self.twin * self.halves + half
         return half * self.stages + rem(n, self.stages)
 
     def claim(self, half: Ints | int, n: Ints) -> Ints:

@@ -3,9 +3,6 @@
 One thread block stays on each multiprocessor. Its warpgroups have one role each, and all follow
 the same items. Where those come from the work queue, the producer draws each one, and every role
 waits for `announced` to learn of it.
-
-For many short items a thread block holds two workers, which have nothing in common but the
-multiprocessor. While one starts or ends an item, the other keeps it busy.
 """
 
 import dataclasses
@@ -19,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import chosen, pipeline
 from pallas_kernels.common import Ref, ptx
-from pallas_kernels.common.integers import Ints, div, rem
+from pallas_kernels.common.integers import Ints, rem
 from pallas_kernels.common.launch import launch
 from pallas_kernels.plan.items import Item
 from pallas_kernels.plan.problem import Inputs, Problem
@@ -34,7 +31,6 @@ _REGISTERS = {
     (1, 2): (240, 104, 40),
     (2, 1): (216, 56, 24),
 }
-_TWINS_REGISTERS = 216, 0, 40
 # A producer of chosen blocks holds an address for each of its copies.
 _REGISTERS_IF_GATHERING = {
     (2, 0): (232, 0, 40),
@@ -61,22 +57,12 @@ class Worker:
     announced: Ref
     narrow: Callable[[Item], Item] | None = None  # finds an item's keys among chosen blocks
 
-    @property
-    def twin(self) -> Ints | int:
-        """Which of its thread block's workers this is."""
-        return 0 if self.tiling.twins == 1 else rem(lax.axis_index("warpgroup"), self.tiling.twins)
-
-    @property
-    def number(self) -> Ints:
-        """Twins lie far apart in the schedule, so one may read memory while the other computes."""
-        return lax.axis_index("worker") + self.twin * (self.tiling.workers // self.tiling.twins)
-
     def read(self, line: Ints) -> Item:
         item = Item.read(self.items, line)
         return item if self.narrow is None else self.narrow(item)
 
     def start(self) -> Cursor:
-        return Cursor(self.read(self.number), jnp.int32(0), jnp.int32(0))
+        return Cursor(self.read(lax.axis_index("worker")), jnp.int32(0), jnp.int32(0))
 
     def advance(self, cursor: Cursor, *, draw: bool = False) -> Cursor:
         """Moves to the next item. With a queue, the warpgroup that draws it tells the others."""
@@ -128,17 +114,17 @@ class Worker:
     def rank(self, me: Ints) -> tuple[Ints, int]:
         """A consumer's number among those of all workers, and how many there are."""
         consumers = self.tiling.consumers
-        return self.number * consumers + me, self.tiling.workers * consumers
+        return lax.axis_index("worker") * consumers + me, self.tiling.workers * consumers
 
     def play(self, role: int, work: Callable[[Ints], None]) -> None:
         """Runs `work` in the warpgroups that have this role, with their number among those."""
         counts = (self.tiling.consumers, self.tiling.dequantizers, 1)
-        me = div(lax.axis_index("warpgroup"), self.tiling.twins) - sum(counts[:role])
+        me = lax.axis_index("warpgroup") - sum(counts[:role])
 
         @pl.when((me >= 0) & (me < counts[role]))
         def _() -> None:
             table = _REGISTERS if self.narrow is None else _REGISTERS_IF_GATHERING
-            if registers := table.get(counts[:2]) if self.tiling.twins == 1 else _TWINS_REGISTERS:
+            if registers := table.get(counts[:2]):
                 action = "increase" if role == CONSUMER else "decrease"
                 plgpu.set_max_registers(registers[role], action=action)  # type: ignore[arg-type]
             work(me)
@@ -174,8 +160,8 @@ def launch_workers(
         (outputs, jnp.zeros(1, jnp.int32) if has_queue else None),
         scratch,
         mailbox,
-        grid={"worker": tiling.workers // tiling.twins},
-        warpgroups=(tiling.consumers + tiling.dequantizers + 1) * tiling.twins,
+        grid={"worker": tiling.workers},
+        warpgroups=tiling.consumers + tiling.dequantizers + 1,
         feeds_our_kernel=tiling.may_split,
     )
     return results

@@ -1,7 +1,6 @@
 """Tile sizes, chosen from the shape of the call and the size of the GPU."""
 
 import dataclasses
-import math
 
 from pallas_kernels.common.target import BARRIER_BYTES, MMA_ROWS, Target
 from pallas_kernels.plan.mask import WORD_BITS
@@ -19,8 +18,6 @@ _STATE_BYTES = 1024  # for the softmax's state in the wide kernel; buffers are a
 _LABEL_BYTES = 12 << 10  # for what the producer of chosen blocks says of each key
 _MAX_WAVES = 32  # of thread blocks; a queue may have far more lines than items
 _LONG_UNION = 32  # in KV tiles; beside so many, launching the combine kernel costs little
-_MANY_TILES = 3  # for each multiprocessor
-_TWIN_STAGES = 2
 MIN_SPLIT = 2  # in KV tiles; in the work queue, shorter splits cost more than they save
 
 
@@ -31,7 +28,7 @@ class Tiling:
     queries: int  # in a query tile
     keys: int  # in a KV tile
     stages: int  # KV tiles in shared memory
-    workers: int  # that run at once, each a thread block unless they are `twins`
+    workers: int  # thread blocks that run at once
     stream_k: bool  # and not the work queue; it needs every row's queries to fit one tile
     fp8_stages: int = 0  # KV tiles waiting to be dequantized
     dequantizers: int = 0  # warpgroups that dequantize them
@@ -39,7 +36,6 @@ class Tiling:
     lanes: int = 1  # KV heads whose workers go through the same pages side by side
     ping_pong: bool = False  # two consumers take turns to issue their matmuls
     prefix_levels: int = 0  # of shared prefixes that the schedule looks for
-    twins: int = 1  # on Hopper, the workers in a thread block
     column_parts: int = 1  # consumers that take the same queries, and divide the output's columns
 
     @property
@@ -65,8 +61,7 @@ def choose(problem: Problem, target: Target) -> Tiling:
         tiling = dataclasses.replace(tiling, stream_k=False)
     if tiling.stream_k:
         lanes = _lanes(problem.kv_heads, tiling.workers)
-        workers = tiling.workers - tiling.workers % math.lcm(lanes, tiling.twins)
-        tiling = dataclasses.replace(tiling, lanes=lanes, workers=workers)
+        tiling = dataclasses.replace(tiling, lanes=lanes, workers=tiling.workers // lanes * lanes)
     if problem.width * problem.page_size <= tiling.keys * (1 if tiling.stream_k else MIN_SPLIT):
         return tiling
     levels = min(max(bundle_rows(problem, tiling) - 1, 0), PREFIX_LEVELS)
@@ -113,9 +108,6 @@ def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tilin
     # Turns pay only when the softmax is long.
     ping_pong = consumers > 1 and (problem.has_bias or problem.soft_cap is not None)
     tiling = dataclasses.replace(tiling, ping_pong=ping_pong)
-    if one_query_tile and consumers == 1 and _is_better_with_twins(problem, target):
-        halved = {"keys": keys // 2, "stages": _TWIN_STAGES, "workers": 2 * tiling.workers}
-        return dataclasses.replace(tiling, **halved, twins=2)  # type: ignore[arg-type]
     if not problem.fp8:
         return tiling
     return dataclasses.replace(
@@ -123,17 +115,6 @@ def _for_hopper(problem: Problem, target: Target, one_query_tile: bool) -> Tilin
         stages=2,
         fp8_stages=min((room - 2 * stage_bytes) // (stage_bytes // 2), 6),
         dequantizers=warpgroups - 1 - consumers,
-    )
-
-
-def _is_better_with_twins(problem: Problem, target: Target) -> bool:
-    """Whether a multiprocessor has many items, whose starts and ends a second worker can hide."""
-    tiles = min(problem.rows, problem.tokens) * problem.kv_heads
-    is_plain = not (problem.fp8 or problem.block_size or problem.batch_invariant)
-    return (
-        is_plain
-        and problem.head_dim == problem.value_dim <= 128
-        and tiles >= _MANY_TILES * target.multiprocessors
     )
 
 

@@ -49,21 +49,6 @@ def test_random_sharing(attend, call):
         random_sharing(shape, seed, **options).verify(attend)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("head_dim", [64, 128])
-def test_random_sharing_among_so_many_rows_that_workers_are_twins(attending, head_dim):
-    shape = DECODE.but(rows=56, tokens=56, kv_heads=8, group=2, head_dim=head_dim)
-    options = every_option(shape, window=400) if head_dim == 64 else {}
-    with attending("hopper") as attend:
-        for seed in range(6):
-            random_sharing(shape, seed, **options).verify(attend)
-
-
-def test_twin_workers_on_a_small_card(attend_tiny):
-    shape = DECODE.but(rows=5, tokens=5, kv_heads=2, max_kv_len=256)
-    make_case(shape, [200, 140, 3, 0, 77], shared=[(1, 0, 8)]).verify(attend_tiny)
-
-
 def test_two_levels_with_a_sink_that_counts_once(attend_tiny):
     shape = DECODE.but(rows=6, tokens=12, max_q_len=2, kv_heads=1, max_kv_len=512)
     shared = [(1, 0, 27), (3, 0, 27), (4, 0, 9), (5, 0, 9)]
