@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,11 @@ from pkvjax.text.tokenizer import Tokenizer
 # As `json.dumps` writes it. With free whitespace, a model may fill its sample with that.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _END = "<|end of the grammar|>"
-_KEPT = 64  # compiled grammars
+_KEPT = 64  # checked grammars
+# llguidance allows a whole class of tokens at once where all of it fits. Classes of many lengths
+# spare it from trying every token near the end of a string of limited length.
+_LENGTHS = (*range(2, 11), 12, 16, 30, "")
+_TOKEN_CLASSES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _LENGTHS)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,15 +55,20 @@ class Grammar:
         return cls("choice", json.dumps(listed))
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True)
 class Guide:
     """How far one sample has come in its grammar."""
 
-    matcher: Any
+    new_matcher: Callable[[], Any]
     compiler: "Compiler"
 
-    def copy(self) -> "Guide":
-        return Guide(self.matcher.deep_copy(), self.compiler)
+    @functools.cached_property
+    def matcher(self) -> Any:
+        # Copies of a matcher share a lock, so their masks would be computed one after another.
+        return self.new_matcher()
+
+    def from_the_start(self) -> "Guide":
+        return dataclasses.replace(self)
 
     def push(self, token: int) -> bool:
         """Returns whether the text is now whole, and can take nothing more."""
@@ -80,12 +89,12 @@ class Compiler:
         # A token of its own tells where the text may end, since end tokens differ by request.
         text, self._end = tokenizer.serialized_with(_END)
         self._size = max(vocab_size, self._end + 1)
-        self._vocabulary = llguidance.LLTokenizer(text, n_vocab=self._size, eos_token=self._end)
+        self._vocabulary = llguidance.LLTokenizer(text, self._size, self._end, _TOKEN_CLASSES)
         self._threads = llguidance.LLExecutor()
         self._compile = functools.lru_cache(_KEPT)(self._new_guide)
 
     def compile(self, name: str, grammar: Grammar) -> Guide:
-        """A guide to copy for each sample."""
+        """Each sample needs one of its own, `from_the_start`."""
         try:
             return self._compile(grammar)
         except ValueError as error:
@@ -102,7 +111,7 @@ class Compiler:
             text = LLMatcher.grammar_from_json_schema(grammar.source, defaults=style)
         else:
             text = grammar_from(grammar.kind, grammar.source)  # type: ignore[arg-type]
-        guide = Guide(LLMatcher(self._vocabulary, text, log_level=0), self)
+        guide = Guide(functools.partial(LLMatcher, self._vocabulary, text, log_level=0), self)
         guide.matcher.compute_bitmask()  # which finds a grammar that has no text at all
         if guide.error:
             raise ValueError(guide.error)
