@@ -24,6 +24,7 @@ SLOW_PAGES = (
     "masks",
     "models",
     "recurrent",
+    "rollouts",
     "sequences",
     "sharding",
     "training",

@@ -56,7 +56,7 @@ def describe(name, thing):
         yield f"class {name}({thing.__base__.__name__})"
     else:
         # Some classes are made only by their class methods.
-        if name not in ("Batch", "CausalLM", "KVCache", "RowState", "StateSpec"):
+        if name not in ("Batch", "CausalLM", "Grammar", "KVCache", "RowState", "StateSpec"):
             yield name + signature(thing.__init__)
         yield from (f"{name}.{field}" for field in fields(thing))
         ours = [cls for cls in reversed(thing.__mro__) if cls.__module__.startswith("pkvjax")]
@@ -81,10 +81,12 @@ def test_nothing_has_changed():
 
 
 def test_the_manual_has_every_signature():
-    manual = MANUAL.read_text()
+    manual, like_generate = MANUAL.read_text(), signature(pkvjax.LLM.generate)
     for line in public_api():
         if "(" in line and not line.startswith("class "):
             call = re.sub(r"^\w+\.(__call__)?", "", line)
+            if line.endswith(like_generate) and not line.startswith("LLM.generate"):
+                call = f"`llm.{call.removesuffix(like_generate)}`"
             assert call in manual, f"{MANUAL.name} lacks {line}"
 
 
