@@ -52,6 +52,25 @@ def test_the_lower_layers_work_without_loading_model_libraries():
     assert not loaded & {"flax", "huggingface_hub", "matplotlib", "torch", "transformers"}
 
 
+READ_A_CONFIG = """
+import importlib.util, sys
+from pkvjax import CacheSpec
+
+for _ in range(2):
+    assert CacheSpec.from_config({"model_type": "qwen3"}).num_layers == 32
+assert not {"torch", "transformers"} & sys.modules.keys()
+assert importlib.util.find_spec("torch")
+"""
+
+
+@pytest.mark.slow
+def test_an_installed_torch_is_not_imported_and_the_program_can_still_have_it(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    (tmp_path / "read.py").write_text(READ_A_CONFIG)
+    result = subprocess.run([sys.executable, tmp_path / "read.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 def private_uses(source):
     """The private names of JAX in some code: dotted paths, and keywords of JAX's functions."""
     nodes, imported = list(ast.walk(ast.parse(source))), {}
