@@ -5,6 +5,7 @@ compiles anything, except a user's `process_logits`, a grammar and very many `to
 """
 
 import functools
+import itertools
 import operator
 import struct
 from dataclasses import replace
@@ -121,10 +122,19 @@ class FromHost(NamedTuple):
     allowed: Int[Array, "rows words"] | None = None  # by their grammars
 
     @classmethod
-    def of(cls, sequences: list[Sequence], rows: int, max_seq_len: int) -> "FromHost":
-        """Without `allowed`."""
+    def of(cls, feeds: list[tuple[Sequence, bool]], rows: int, max_seq_len: int) -> "FromHost":
+        """Each feed is a sequence, and whether it draws."""
+        sequences, allowed = [sequence for sequence, _ in feeds], None
         processors = Processors.of([sequence.request for sequence in sequences], rows)
-        return cls(processors, processors and _pack_outputs(sequences, rows, max_seq_len))  # type: ignore[arg-type]
+        guides = {
+            row: (sequence.guide, sequence.request.eos_ids)
+            for row, (sequence, draws) in enumerate(feeds)
+            if sequence.guide and draws and not sequence.is_done
+        }
+        for guide, _ in itertools.islice(guides.values(), 1):
+            allowed = guide.compiler.masks(guides, rows)
+        outputs = processors and _pack_outputs(sequences, rows, max_seq_len)
+        return cls(processors, outputs, allowed)  # type: ignore[arg-type]
 
 
 _NOTHING = FromHost()

@@ -167,6 +167,7 @@ class Checker:
             made = self._numbered(_sample_keys(requests, own_seeds, n))
             for sequence in made:
                 own = sequence.request
+                sequence.guide = own.guide and own.guide.from_the_start()
                 if self.tokenizer is not None and (stop or streams):
                     sequence.detokenizer = Detokenizer(
                         self.tokenizer, own.prompt, stop, skip_special_tokens=skips

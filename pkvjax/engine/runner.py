@@ -21,7 +21,6 @@ from pkvjax.engine import programs, steps
 from pkvjax.engine.adapters import Bank
 from pkvjax.engine.batched_sampling import FromHost, Kind, needs_own_sampler, tally_entries
 from pkvjax.engine.buckets import Shape
-from pkvjax.engine.masks import Allowed, Masks
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.scheduler import Feed, Scheduler, Step
 from pkvjax.engine.scoring import Scores
@@ -70,7 +69,6 @@ class Runner:
         self._model, self._bank = _Types(), _Types()  # that the programs are for
         self._used: set[Hashable] = set()
         self._held: _State | None = None
-        self._masks = Masks()
 
     def allocate(self) -> _State:
         """Makes the pools, unless they are there."""
@@ -126,7 +124,6 @@ class Runner:
         """
         state, (shape, feeds), kind = self.allocate(), step, _kind(model)
         is_drawn = step.loops and not any(needs_own_sampler(x.sequence.request) for x in feeds)
-        allowed = None if is_drawn else self._masks.start(step, _repeated(state.drawings.last))
         fields = steps.pack_feeds(feeds, shape.rows, self._max_seqs, may_draw=is_drawn)
         packed = np.concatenate([fields, steps.pack_tokens(step)])
         outputs = self._run(shape, progress, *self._arguments(shape, model, packed))
@@ -140,18 +137,10 @@ class Runner:
             return lambda: outcome
         # Now, since a sample that turns out to have ended will have lost its row.
         fields = steps.pack_feeds(feeds, shape.rows, self._max_seqs)
-        return lambda: Outcome(
-            self._draw(kind, logits, feeds, fields, allowed, progress), scores, failure
-        )
+        return lambda: Outcome(self._draw(kind, logits, feeds, fields, progress), scores, failure)
 
     def _draw(
-        self,
-        kind: Kind,
-        logits: Logits,
-        feeds: list[Feed],
-        fields: np.ndarray,
-        allowed: Allowed | None,
-        progress: Progress,
+        self, kind: Kind, logits: Logits, feeds: list[Feed], fields: np.ndarray, progress: Progress
     ) -> steps.Result:
         state, (rows, width) = self.allocate(), logits.shape
         arguments = logits, state.drawings, fields
@@ -160,14 +149,12 @@ class Runner:
             state.drawings, result = self._run(rows, progress, *arguments)
             return _fetched(result, feeds)
         kind = kind.only_for(requests, width)
-        sequences = [feed.sequence for feed in feeds]
-        known = FromHost.of(sequences, rows, self.cache_shape.sizes[0].max_seq_len)
-        known = known._replace(allowed=allowed and allowed.result())
+        pairs = [(feed.sequence, feed.draws) for feed in feeds]
+        known = FromHost.of(pairs, rows, self.cache_shape.sizes[0].max_seq_len)
         layout = known.processors and known.processors.layout
         shapes = [array.shape for array in jax.tree.leaves(known[1:])]
         with self._first_use(hash((kind, rows, layout, *shapes)), progress):
             state.drawings, result = steps.own_draw(layout)(kind, *arguments, known)
-        self._masks.note(feeds, result)
         return _fetched(result, feeds)
 
     def _arguments(self, shape: Shape, model: FlatModel, packed: np.ndarray) -> tuple[Any, ...]:

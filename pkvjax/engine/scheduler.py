@@ -83,8 +83,6 @@ class Scheduler:
         sequence.salt = self._keys.salt(sequence.request, self.weight_version)
         sequence.row, sequence.num_fed, sequence.num_drawn = -1, 0, len(sequence.tokens)
         sequence.spares.clear()
-        # An old one may have taken a token of a step that was then dropped.
-        sequence.guide = sequence.request.guide and sequence.request.guide.after(sequence.tokens)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=not first)
         self._most_at_once = max(self._most_at_once, len(self._waiting) + len(self._running))

@@ -118,9 +118,8 @@ class Sequence:
         count = 0
         for count, token in enumerate(drawn.tokens, start=1):
             is_end = token in request.eos_ids
-            position = len(self.tokens) + count - 1
-            is_whole = self.guide and not is_end and self.guide.push(position, token)
-            is_whole = is_whole and not request.eos_ids  # or else it goes on to an end token
+            # Where there are end tokens, a text that is whole goes on to one.
+            is_whole = self.guide and not is_end and self.guide.push(token) and not request.eos_ids
             if is_end or is_whole or count == room:
                 self.finish_reason = "stop" if is_end or is_whole else "length"
             if self.detokenizer is not None:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import threading
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Self
 
@@ -56,33 +55,24 @@ class Grammar:
         return cls("choice", json.dumps(listed))
 
 
+@dataclasses.dataclass(frozen=True)
 class Guide:
-    """How far one sample has come in its grammar. It starts after `tokens`."""
+    """How far one sample has come in its grammar."""
 
-    def __init__(
-        self, new_matcher: Callable[[], Any], compiler: "Compiler", tokens: Iterable[int] = ()
-    ) -> None:
-        self._new_matcher, self.compiler, self._first = new_matcher, compiler, list(tokens)
-        self._length, self._is_whole, self._lock = len(self._first), False, threading.Lock()
+    new_matcher: Callable[[], Any]
+    compiler: "Compiler"
 
     @functools.cached_property
     def matcher(self) -> Any:
         # Copies of a matcher share a lock, so their masks would be computed one after another.
-        matcher = self._new_matcher()
-        matcher.consume_tokens(self._first)
-        return matcher
+        return self.new_matcher()
 
-    def after(self, tokens: Iterable[int]) -> "Guide":
-        """A new one, for a sample that has these tokens."""
-        return Guide(self._new_matcher, self.compiler, tokens)
+    def from_the_start(self) -> "Guide":
+        return dataclasses.replace(self)
 
-    def push(self, position: int, token: int) -> bool:
-        """Returns whether the text is now whole. Two threads may each bring the same token."""
-        with self._lock:
-            if position == self._length:
-                self._is_whole = self.matcher.consume_token(token) and self.matcher.is_stopped()
-                self._length += 1
-            return self._is_whole
+    def push(self, token: int) -> bool:
+        """Returns whether the text is now whole, and can take nothing more."""
+        return self.matcher.consume_token(token) and self.matcher.is_stopped()
 
     @property
     def error(self) -> str:
@@ -104,7 +94,7 @@ class Compiler:
         self._compile = functools.lru_cache(_KEPT)(self._new_guide)
 
     def compile(self, name: str, grammar: Grammar) -> Guide:
-        """A guide from which each sample makes its own."""
+        """Each sample needs one of its own, `from_the_start`."""
         try:
             return self._compile(grammar)
         except ValueError as error:
@@ -135,8 +125,7 @@ class Compiler:
 
         masks = allocate_token_bitmask(rows, self._size)
         matchers = [(guide.matcher, row) for row, (guide, _) in guides.items()]
-        if matchers:
-            fill_next_token_bitmask_par(self._threads, matchers, masks)
+        fill_next_token_bitmask_par(self._threads, matchers, masks)
         words, by_ends = masks.view(np.uint32), dict[Set[int], list[int]]()
         for row, (_, ends) in guides.items():
             by_ends.setdefault(ends, []).append(row)
