@@ -5,6 +5,7 @@ lowered code and by the machine, so no change to a model or to this library can 
 """
 
 import contextlib
+import copyreg
 import gzip
 import hashlib
 import os
@@ -16,10 +17,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 from jaxlib import version as jaxlib_version
 from jaxlib import xla_client
 
 MAX_BYTES = 2**31  # beyond this, those that were used longest ago are removed
+
+# JAX compares this by identity. With a copy of it in their types, the results of a loaded program
+# would make `jit` compile again, and could not be carried through a loop.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 def folder() -> Path | None:

@@ -11,6 +11,7 @@ import pytest
 
 from pkvjax import Sampling
 from pkvjax.engine import program_cache, programs
+from tests.engine import insides
 from tests.engine.insides import compiling_by
 from tests.engine.tiny_llm import compilations, engine, random_prompts
 from tests.engine.toy_llm import toy_llm
@@ -87,6 +88,16 @@ def test_programs_are_kept_between_runs_and_damage_costs_only_time(model, kept, 
     kept.rmdir()
     kept.write_text("no folder can be made here")
     assert as_a_new_process(model) == (results, 3)
+
+
+def test_a_kept_program_gives_arrays_that_the_next_can_be_traced_with(model, kept):
+    as_a_new_process(model)
+    programs._compiled.clear()
+    llm = engine(model)
+    arrays = insides.engines_of(llm)[0].runner._arrays
+    types = list(map(jax.typeof, arrays()))
+    llm.generate(PROMPTS, max_new_tokens=3)
+    assert list(map(jax.typeof, arrays())) == types
 
 
 def test_ctrl_c_does_not_wait_for_a_compilation():
