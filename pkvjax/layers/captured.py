@@ -6,6 +6,7 @@ names in the function's code instead.
 """
 
 import contextlib
+import dis
 import functools
 import hashlib
 import sys
@@ -74,9 +75,9 @@ def _parts(x: Any, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
     if isinstance(x, FunctionType):
         if _is_library(x.__module__):
             return [], names
-        own = _names_of(x)
+        own, free = _names_of(x), _globals_of(x.__code__)
         cells = [cell.cell_contents for cell in x.__closure__ or () if cell != CellType()]
-        read = [x.__globals__[name] for name in sorted(own) if name in x.__globals__]
+        read = [x.__globals__[name] for name in sorted(free) if name in x.__globals__]
         return [*cells, *read, x.__defaults__, x.__kwdefaults__], names | own
     if isinstance(x, nnx.Variable):
         return [x.get_raw_value()], names
@@ -99,6 +100,15 @@ def _names_of(function: Any) -> frozenset[str]:
         return frozenset(code.co_names).union(*inner)
 
     return names(function.__code__) if isinstance(function, FunctionType) else frozenset()
+
+
+@functools.lru_cache(1024)
+def _globals_of(code: CodeType) -> frozenset[str]:
+    """Without attributes, or `self.size` would follow a notebook's variable `size`."""
+    steps = dis.get_instructions(code)
+    names = (step.argval for step in steps if "GLOBAL" in step.opname or step.opname == "LOAD_NAME")
+    inner = (_globals_of(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(names).union(*inner)
 
 
 def _is_library(module: Any) -> bool:

@@ -208,6 +208,8 @@ def test_any_jit_follows_what_the_function_reads(model, monkeypatch):
         return len(calls) > count
 
     assert is_traced() and not is_traced()
+    monkeypatch.setitem(globals(), "gain", 3.0)  # which only an attribute is named like
+    assert not is_traced()
     local = 2.0
     assert is_traced()
     for change in [
