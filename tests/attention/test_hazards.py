@@ -83,6 +83,7 @@ def test_ragged_paged_and_split_at_once(attend_tiny):
 
 
 @always_interpreted
+@pytest.mark.slow
 def test_fp8_with_every_option(attend_tiny):
     shape = RAGGED.but(fp8=True)
     make_case(shape, [190, 3], [30, 1], **every_option(shape)).verify(attend_tiny)

@@ -55,6 +55,7 @@ def test_a_spec_tells_of_its_states():
             CacheSpec(2, 1, 1, 8, states=[STATES["own"], None], **fault)
 
 
+@pytest.mark.slow
 def test_sizes_and_dtypes():
     cache = new_cache(TOY, dtype=jnp.float8_e4m3fn)
     assert cache.layers[0].num_slots == 2 * ROWS

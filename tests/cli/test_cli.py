@@ -118,6 +118,7 @@ def test_suppressed_and_special_tokens(generate, tmp_path, flags):
     assert generate("Hi", "-m", tmp_path, "--keep-special-tokens", *flags) == "<s>" * 6 + "\n"
 
 
+@pytest.mark.slow
 def test_options_of_the_chat_template(generate):
     options = '--chat-template-kwargs={"continue_final_message": true}'
     assert generate("Hi", "--chat", options) == generate("<s>u:Hi", "--no-chat") != generate("Hi")

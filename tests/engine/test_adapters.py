@@ -46,6 +46,7 @@ def llm(models):
     return llm
 
 
+@pytest.mark.slow
 def test_one_step_has_any_mix_and_each_has_prefixes_of_its_own(llm, models):
     for hit in (0, 12):
         results = llm.generate([PROMPT] * 4, adapter=list(models), **WARM)
@@ -58,6 +59,7 @@ def test_one_step_has_any_mix_and_each_has_prefixes_of_its_own(llm, models):
     check_idle(llm)
 
 
+@pytest.mark.slow
 def test_more_adapters_than_slots_and_replaced_ones_compile_nothing(llm, models, caplog, tmp_path):
     names = ["a", "b", "c", "a"]
     new = {name: trained(models[False], 5, seed=ord(name), alpha=3) for name in "bc"}
@@ -80,6 +82,7 @@ def test_more_adapters_than_slots_and_replaced_ones_compile_nothing(llm, models,
     check_idle(llm)
 
 
+@pytest.mark.slow
 def test_the_reference_policy_draws_no_token_of_pending_rollouts(llm, models):
     ids = llm.submit(PROMPT, n=3, **WARM | {"max_new_tokens": 40})
     llm.step()

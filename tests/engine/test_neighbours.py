@@ -53,6 +53,7 @@ def test_beams(model):
     assert longest_runs() == [3, 3]
 
 
+@pytest.mark.slow
 def test_prefix_hits_that_arrive_in_turns(model):
     llm = LLM(model, **SIZES | {"max_seqs": 6, "num_pages": 60})
     for system, question in [(1, 3), (2, 3), (1, 4), (2, 3), (1, 3), (1, 4)]:

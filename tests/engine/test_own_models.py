@@ -126,6 +126,7 @@ def test_what_an_own_model_lacks_is_named():
         LLM(EquinoxToy(MODEL), **SIZES).model = EquinoxToy(MODEL, negations=4)
 
 
+@pytest.mark.slow
 def test_a_model_that_was_fetched_to_the_host(model):
     llm = engine(jax.device_get(model))
     check_logprobs(model, llm.generate(PROMPTS, max_new_tokens=4))

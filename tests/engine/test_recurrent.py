@@ -47,6 +47,7 @@ def asking(count, shared=SHARED):
 
 
 @for_each_state
+@pytest.mark.slow
 def test_prompts_of_one_call_share_what_they_have_in_common(name):
     llm, hit = engine(name), kept(name, 300)
     assert hits(llm, asking(6)) == [0, *[hit] * 5]

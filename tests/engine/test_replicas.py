@@ -18,6 +18,7 @@ def devices():
     return jax.devices("cpu")[1:3]
 
 
+@pytest.mark.slow
 def test_samples_are_those_of_one_device_and_prefixes_stay_together(devices):
     llm, options = toy_llm(devices=devices), {"max_new_tokens": 9, "sampling": Sampling(1.5)}
     ids = llm.submit(PROMPTS, **options)
@@ -37,6 +38,7 @@ def test_samples_are_those_of_one_device_and_prefixes_stay_together(devices):
     check_idle(llm)
 
 
+@pytest.mark.slow
 def test_new_weights_reach_every_replica(devices):
     llm, new = toy_llm(devices=devices), toy(1)
     for model, version in ((MODEL, 0), (new, 1)):

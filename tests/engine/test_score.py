@@ -36,6 +36,7 @@ def test_a_model_of_ones_own_needs_only_the_logits_of_a_rows_last_token(spec):
     check_as_drawn(llm, [*TOY_PROMPTS, [3] * 19], max_new_tokens=14)
 
 
+@pytest.mark.slow
 def test_whole_prompts_in_a_small_pool_beside_pending_samples(model):
     llm = engine(model)
     ids = llm.submit(PROMPTS[:2], max_new_tokens=60, sampling=Sampling(1.0), eos_ids=())

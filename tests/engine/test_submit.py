@@ -152,6 +152,7 @@ def test_a_stream_goes_on_with_new_weights_and_says_which_made_a_token(in_place)
     check_idle(llm)
 
 
+@pytest.mark.slow
 def test_keep_cache_recomputes_nothing_and_lends_later_requests_no_old_prefix():
     llm, new = toy_llm(max_seqs=2), toy(1)
     stepwise = Sampling(process_logits=lambda logits, *_: logits)
@@ -185,6 +186,7 @@ def test_peek_and_cancel_give_the_tokens_so_far():
     check_idle(llm)
 
 
+@pytest.mark.slow
 def test_without_a_limit_a_sample_fills_the_context():
     results = toy_llm().generate([LONG, LONG], max_new_tokens=[None, 2])
     assert [(len(x.tokens), x.finish_reason) for x in results] == [(35, "length"), (2, "length")]

@@ -159,6 +159,7 @@ def test_shards_without_their_index(tmp_path):
         CausalLM.from_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 def test_dynamic_rope_is_the_default_within_the_trained_context(tmp_path):
     def model(**rope):
         rope = {"rope_theta": 100.0} | rope

@@ -157,6 +157,7 @@ def test_the_text_model_of_a_multimodal_gemma3(tmp_path):
     assert errors(load(folder), "gemma3").max() < TOLERANCE
 
 
+@pytest.mark.slow
 def test_the_text_model_of_a_multimodal_gemma4_with_weights_for_borrowed_keys(tmp_path):
     tensors = tiny.tensors("gemma4-e")
     spare = ("k_proj", "v_proj", "k_norm")

@@ -79,6 +79,7 @@ def assert_close(got, want, tolerance):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
 
 
+@pytest.mark.slow
 def test_samples_have_the_scores_and_gradients_of_whole_rows(model, monkeypatch):
     monkeypatch.setattr(logprobs, "_CHUNK_TOKENS", 60)
     assert_close(with_gradients(forked, model), with_gradients(dense, model), 2e-5)
