@@ -5,7 +5,6 @@ compiles anything, except a user's `process_logits`, a grammar and very many `to
 """
 
 import functools
-import itertools
 import operator
 import struct
 from dataclasses import replace
@@ -131,7 +130,8 @@ class FromHost(NamedTuple):
             for row, (sequence, draws) in enumerate(feeds)
             if sequence.guide and draws and not sequence.is_done
         }
-        for guide, _ in itertools.islice(guides.values(), 1):
+        if guides:
+            guide, _ = next(iter(guides.values()))  # all have the same compiler
             allowed = guide.compiler.masks(guides, rows)
         outputs = processors and _pack_outputs(sequences, rows, max_seq_len)
         return cls(processors, outputs, allowed)  # type: ignore[arg-type]

@@ -94,21 +94,22 @@ def _parts(x: Any, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
 
 def _names_of(function: Any) -> frozenset[str]:
     """The globals and the attributes that a function's code, or code inside it, mentions."""
-
-    def names(code: CodeType) -> frozenset[str]:
-        inner = (names(each) for each in code.co_consts if isinstance(each, CodeType))
-        return frozenset(code.co_names).union(*inner)
-
-    return names(function.__code__) if isinstance(function, FunctionType) else frozenset()
+    codes = _with_inner(function.__code__) if isinstance(function, FunctionType) else ()
+    return frozenset(name for code in codes for name in code.co_names)
 
 
 @functools.lru_cache(1024)
 def _globals_of(code: CodeType) -> frozenset[str]:
     """Without attributes, or `self.size` would follow a notebook's variable `size`."""
-    steps = dis.get_instructions(code)
-    names = (step.argval for step in steps if "GLOBAL" in step.opname or step.opname == "LOAD_NAME")
-    inner = (_globals_of(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(names).union(*inner)
+    steps = (step for each in _with_inner(code) for step in dis.get_instructions(each))
+    return frozenset(x.argval for x in steps if "GLOBAL" in x.opname or x.opname == "LOAD_NAME")
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner(constant)
 
 
 def _is_library(module: Any) -> bool:
