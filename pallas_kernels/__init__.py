@@ -2,6 +2,7 @@
 
 from pallas_kernels.attention.backward.launch import paged_attention_backward, why_no_backward
 from pallas_kernels.attention.launch import paged_attention, why_no_blocks
+from pallas_kernels.common.chain import KERNEL_PRIMITIVES, as_chain
 from pallas_kernels.common.integers import locate, ragged_indices
 from pallas_kernels.common.target import is_wide, why_not_hopper, why_unsupported
 from pallas_kernels.common.tracing import default_dtypes, on_own_device, varying_axes
@@ -29,6 +30,7 @@ from pallas_kernels.rope.launch import choose_rope_and_write
 
 __all__ = [
     "CHUNK",
+    "KERNEL_PRIMITIVES",
     "UNIT_EPS",
     "Fusion",
     "Groups",
@@ -36,6 +38,7 @@ __all__ = [
     "Spans",
     "Tail",
     "Tokens",
+    "as_chain",
     "choose_convolution",
     "choose_gemvs",
     "choose_matmul",

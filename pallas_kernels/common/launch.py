@@ -5,7 +5,7 @@ before it allows, and then waits for that one's results. A kernel allows it by e
 releasing its successor.
 
 XLA's own kernels start early too, and ptxas may move their loads above their wait. So a kernel may
-release its successor only if nothing but another kernel of ours reads its results.
+release its successor only if nothing but another kernel of ours reads its results, as in a `chain`.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import target
+from pallas_kernels.common.chain import is_chained
 
 
 def launch(
@@ -30,6 +31,7 @@ def launch(
     warpgroups: int | None = None,
     feeds_our_kernel: bool = False,
     read_ahead: Callable[..., Any] | None = None,
+    reads_weights_first: bool = False,
 ) -> Any:
     """Runs `body(*inputs, outputs, *scratch)` on references, and returns the outputs.
 
@@ -37,21 +39,19 @@ def launch(
 
     `feeds_our_kernel` says that all its results go straight into one other launch. There,
     `read_ahead(*inputs)` may read before the wait what was an input of both, and `body` gets its
-    result as a first argument.
+    result as a first argument. A `body` that `reads_weights_first` calls `await_inputs` after that.
     """
     gpu, cluster = target.current_target(), cluster or {}
-    starts_early = gpu is not None and gpu.has_wgmma
+    waits_first = gpu is not None and gpu.has_wgmma
+    waits_first &= not (reads_weights_first and is_chained.value)
 
     def call(inputs: tuple[Any, ...], outputs: list[Any]) -> list[Any]:
         def kernel(inputs: tuple[Any, ...], *refs: Any) -> None:
             rest = iter(refs)
             own = jax.tree.unflatten(structure, [next(rest) if _is_new(x) else x for x in outputs])
             ahead = () if read_ahead is None else (read_ahead(*inputs),)
-            if starts_early:
-                plgpu.griddepcontrol_wait()
-            if starts_early and feeds_our_kernel:
-                # Only after the wait, so that whatever starts next overlaps no earlier kernel.
-                plgpu.griddepcontrol_launch_dependents()
+            if waits_first:
+                _wait(releases=feeds_our_kernel or is_chained.value)
             body(*ahead, *inputs, own, *rest)
 
         kernel.__name__ = body.__name__  # for profiles
@@ -93,6 +93,18 @@ def launch(
     results = pl.run_state(update)(start)
     # One barrier around all of a kernel's results would make XLA print a warning.
     return jax.tree.unflatten(structure, map(lax.optimization_barrier, results))
+
+
+def await_inputs() -> None:
+    """In a chain, a kernel may touch nothing but its weights until it has called this."""
+    if is_chained.value:
+        _wait(releases=True)
+
+
+def _wait(*, releases: bool) -> None:
+    plgpu.griddepcontrol_wait()
+    if releases:  # only now, so that whatever starts next overlaps no earlier kernel
+        plgpu.griddepcontrol_launch_dependents()
 
 
 def _is_new(output: Any) -> bool:

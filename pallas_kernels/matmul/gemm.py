@@ -25,7 +25,7 @@ from jaxtyping import Array
 
 from pallas_kernels.common import Ref, ptx
 from pallas_kernels.common.integers import Ints, rem
-from pallas_kernels.common.launch import launch
+from pallas_kernels.common.launch import await_inputs, launch
 from pallas_kernels.common.layouts import (
     ACCUMULATOR,
     PER_ROW,
@@ -90,12 +90,14 @@ class _Kernel:
         token = row_numbers(MMA_ROWS, layout)
         return jnp.where(token < self.tokens, token * per_token + index, -1)
 
-    def fetch(self, step: Ints) -> None:
+    def k_tile(self, step: Ints) -> Ints:
+        """Tiles start at different inputs, which spreads their reads over the memory's channels."""
+        return rem(step + self.tile, self.steps) * self.tiling.splits + self.split
+
+    def fetch_weights(self, step: Ints) -> None:
         tiling, shared, operands = self.tiling, self.shared, self.operands
         stage, columns, depth = rem(step, tiling.stages), tiling.columns, tiling.depth
-        # Tiles start at different inputs, which spreads their reads over the memory's channels.
-        k_tile = rem(step + self.tile, self.steps) * tiling.splits + self.split
-        full = shared.full.at[stage]
+        first, full = self.k_tile(step) * depth, shared.full.at[stage]
 
         @pl.when(step < self.steps)
         def _() -> None:
@@ -103,17 +105,23 @@ class _Kernel:
                 plgpu.copy_gmem_to_smem(
                     operands.matrix.at[
                         pl.ds(self.tile * columns, columns),
-                        pl.ds(half * self.inputs + k_tile * depth, depth),
+                        pl.ds(half * self.inputs + first, depth),
                     ],
                     shared.matrix.at[stage, pl.ds(half * columns, columns)],
                     full,
                 )
             if operands.gain is not None:
-                gain = operands.gain.at[pl.ds(k_tile * depth, depth)]
+                gain = operands.gain.at[pl.ds(first, depth)]
                 plgpu.copy_gmem_to_smem(gain, shared.gain.at[stage], full)
-            layout = contiguous(64)
-            rows = self.address(k_tile, self.inputs // depth, layout)
-            ptx.start_gather(operands.x, rows, shared.x.at[stage], layout, swizzled(depth))
+
+    def fetch_tokens(self, step: Ints) -> None:
+        depth, layout = self.tiling.depth, contiguous(64)
+
+        @pl.when(step < self.steps)
+        def _() -> None:
+            rows = self.address(self.k_tile(step), self.inputs // depth, layout)
+            tile = self.shared.x.at[rem(step, self.tiling.stages)]
+            ptx.start_gather(self.operands.x, rows, tile, layout, swizzled(depth))
 
         ptx.commit_gathers()
 
@@ -124,7 +132,8 @@ class _Kernel:
             total, squares = carry
             # All warps meet here, so none still reads the stage that the next fetch overwrites.
             ptx.await_gathers(tiling.stages - 2)
-            self.fetch(step + tiling.stages - 1)
+            self.fetch_weights(step + tiling.stages - 1)
+            self.fetch_tokens(step + tiling.stages - 1)
             stage = rem(step, tiling.stages)
             x = plgpu.load(shared.x.at[stage], layout=ACCUMULATOR)
             plgpu.barrier_wait(shared.full.at[stage])
@@ -169,7 +178,9 @@ class _Kernel:
 
     def run(self) -> None:
         operands, out, splits = self.operands, self.out, self.tiling.splits
-        pl.loop(0, self.tiling.stages - 1)(self.fetch)
+        pl.loop(0, self.tiling.stages - 1)(self.fetch_weights)
+        await_inputs()
+        pl.loop(0, self.tiling.stages - 1)(self.fetch_tokens)
         rows = self.address(
             self.tile * splits + self.split, out.shape[0] // self.tokens, ACCUMULATOR
         )
@@ -232,6 +243,13 @@ def run(
 
     grid = {"tile": outputs // tiling.columns}
     out = launch(
-        gemm, (operands,), out_type, shared, exchange, grid=grid, cluster={"split": tiling.splits}
+        gemm,
+        (operands,),
+        out_type,
+        shared,
+        exchange,
+        grid=grid,
+        cluster={"split": tiling.splits},
+        reads_weights_first=True,
     )
     return out.reshape(tokens, outputs)

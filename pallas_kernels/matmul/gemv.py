@@ -14,8 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common.chain import is_chained
 from pallas_kernels.common.integers import Ints, div
-from pallas_kernels.common.launch import launch
+from pallas_kernels.common.launch import await_inputs, launch
 from pallas_kernels.common.layouts import contiguous, filled, row_numbers
 from pallas_kernels.common.tracing import default_dtypes
 from pallas_kernels.matmul.fusion import Fusion
@@ -24,6 +25,10 @@ _WARPS = 4  # in a thread block
 _PIECE = 256  # the numbers that a warp reads at once
 _AHEAD = 12 << 20  # bytes of the next matrix
 _LOADS = 4  # of weights that a thread has in flight (twice as many with a gate)
+_EARLY_STEPS = 3  # in a chain, rows of up to so many steps of loads wait in registers
+
+_Weights = tuple[list[list[Array]], list[Array] | None]  # the pieces of each row, and of the gain
+_Sums = tuple[list[Array], Array]  # of each row, and of the inputs' squares
 
 
 def takes(matrix: Array) -> bool:
@@ -49,6 +54,9 @@ def run(
     layout = contiguous(_PIECE)
     per_warp = layout.reduce(1)
     thread_blocks = height // (rows * _WARPS)  # of a matrix
+    steps, early_steps = pl.cdiv(pieces, at_once), 0
+    if is_chained.value and steps * halves <= _EARLY_STEPS:
+        early_steps = steps
     ahead = 0  # pieces for each thread block, of which one request takes up to 256
     if following is not None and following.size % _PIECE == 0:
         wanted = _AHEAD // following.dtype.itemsize
@@ -72,32 +80,41 @@ def run(
             choice = div(lax.axis_index("thread_block"), thread_blocks)
             own = [row + (choices[choice] - choice) * height for row in own]
             token += div(choice, count // tokens)
+
+        def read(ref: Ref, row: Ints, step: Ints | int, once: bool = False) -> list[Array]:
+            some = [step * at_once + i for i in range(at_once)]
+            addresses = [jnp.where(piece < pieces, row * pieces + piece, -1) for piece in some]
+            return [ptx.gather(ref, address, layout, once=once) for address in addresses]
+
+        def read_weights(step: Ints | int) -> _Weights:
+            of_rows = [read(matrix, row, step, once=True) for row in own]
+            return of_rows, None if gain is None else read(gain, 0 * warp, step)
+
+        def absorb(step: Ints | int, carry: _Sums, early: _Weights | None = None) -> _Sums:
+            (sums, squares), (weights, gains) = carry, early or read_weights(step)
+            values = [value.astype(jnp.float32) for value in read(x, token, step)]
+            if gains is not None:
+                squares += _dot(values, values)
+                values = list(map(jnp.multiply, values, map(fusion.gain, gains)))
+            return [
+                old + _dot(new, values) for old, new in zip(sums, weights, strict=True)
+            ], squares
+
+        early = list(map(read_weights, range(early_steps)))
+        await_inputs()
         residuals = [
             None
             if residual is None
             else plgpu.load(residual.at[pl.ds(first, _WARPS)], layout=per_warp, optimized=False)
             for first in firsts
         ]
-
-        def read(ref: Ref, row: Ints, step: Ints, once: bool = False) -> list[Array]:
-            some = [step * at_once + i for i in range(at_once)]
-            addresses = [jnp.where(piece < pieces, row * pieces + piece, -1) for piece in some]
-            return [ptx.gather(ref, address, layout, once=once) for address in addresses]
-
-        def absorb(step: Ints, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            sums, squares = carry
-            weights = [read(matrix, row, step, once=True) for row in own]
-            values = [value.astype(jnp.float32) for value in read(x, token, step)]
-            if gain is not None:
-                squares += _dot(values, values)
-                gains = map(fusion.gain, read(gain, 0 * warp, step))
-                values = list(map(jnp.multiply, values, gains))
-            return [
-                old + _dot(new, values) for old, new in zip(sums, weights, strict=True)
-            ], squares
-
         zero = filled((_WARPS,), 0.0, per_warp)
-        sums, squares = lax.fori_loop(0, pl.cdiv(pieces, at_once), absorb, ([zero] * rows, zero))
+        carry = [zero] * rows, zero
+        for step, weights in enumerate(early):
+            carry = absorb(step, carry, weights)
+        sums, squares = (
+            carry if early_steps == steps else lax.fori_loop(early_steps, steps, absorb, carry)
+        )
         if ahead:
             plgpu.async_prefetch(following.at[pl.ds(lax.axis_index("thread_block") * ahead, ahead)])
         scale = None if gain is None else fusion.scale(squares, inputs)
@@ -113,6 +130,7 @@ def run(
         (*in_pieces, None if residual is None else residual[0], choices),
         jax.ShapeDtypeStruct((count * height // halves,), x.dtype),
         grid={"thread_block": count * thread_blocks},
+        reads_weights_first=choices is None,
     )
     return out.reshape(count, -1)
 

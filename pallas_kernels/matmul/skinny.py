@@ -20,7 +20,7 @@ from jaxtyping import Array
 
 from pallas_kernels.common import Ref, ptx
 from pallas_kernels.common.integers import div, rem
-from pallas_kernels.common.launch import launch
+from pallas_kernels.common.launch import await_inputs, launch
 from pallas_kernels.common.layouts import contiguous, cut_columns, row_numbers
 from pallas_kernels.common.tracing import default_dtypes
 from pallas_kernels.matmul.tuning import SKINNY_TILE
@@ -38,6 +38,7 @@ def run(warpgroups: int, x: Array, matrix: Array, residual: Array | None) -> Arr
         row = row_numbers(_ROWS, _FACTORS)
         within, warp = rem(row, _TILE), div(row, _TILE) + 4 * me
         weights = ptx.gather(matrix, (tile * _TILE + within) * warps + warp, _FACTORS, once=True)
+        await_inputs()
         first, second = (ptx.gather(x, (within + i) * warps + warp, _FACTORS) for i in (0, _TILE))
         # The first warp finishes the tile. Its residual is read early, to hide the latency.
         is_finishing = row < jnp.where(me == 0, _TILE, 0)
@@ -67,5 +68,6 @@ def run(warpgroups: int, x: Array, matrix: Array, residual: Array | None) -> Arr
         plgpu.SMEM((warps * _TILE + _ROWS, 2 * _TILE), jnp.float32),
         grid={"tile": tiles},
         warpgroups=warpgroups,
+        reads_weights_first=True,
     )
     return out.reshape(tokens, -1)

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from pallas_kernels import KERNEL_PRIMITIVES
 from pkvjax.decoding.model import FlatModel
 from pkvjax.engine import program_cache
 from pkvjax.engine.interrupts import uninterrupted
@@ -35,7 +36,6 @@ _LOOPS_IN_THE_GRAPH = {
     ),
 }
 THREAD_NAME = "pkvjax-compile"
-_KERNELS = ("core_map", "mpmd_map", "pallas_call")
 _PACKAGE = Path(__file__).parents[1]
 
 # By device. Engines that are alike share these for as long as `jit` remembers the trace.
@@ -159,7 +159,8 @@ def _has_foreign_loop(jaxpr: Jaxpr) -> bool:
             source = equation.params["cond_jaxpr"].jaxpr.debug_info.func_filename
             if not Path(source or "").is_relative_to(_PACKAGE):
                 return True
-        inner = () if equation.primitive.name in _KERNELS else jaxprs_in_params(equation.params)
+        is_kernel = equation.primitive.name in KERNEL_PRIMITIVES
+        inner = () if is_kernel else jaxprs_in_params(equation.params)
         if any(map(_has_foreign_loop, inner)):
             return True
     return False

@@ -34,6 +34,7 @@ from pkvjax.engine.programs import Program, compiler_options, is_users_code
 from pkvjax.engine.scheduler import Feed, Step
 from pkvjax.engine.sequence import Drawn
 from pkvjax.layers.lora import NO_LORA, Slots
+from pkvjax.models.backbone import run_layers
 from pkvjax.models.causal_lm import CausalLM, last_tokens
 from pkvjax.pages.batch import Batch, locate_tokens
 
@@ -187,11 +188,12 @@ def _run_model(
     That serves for any token if a `CausalLM` `keeps_all`, and otherwise for the rows' last.
     """
     rows = locate_tokens(batch)[0]
-    if bank is not None or (keeps_all and model.kind is CausalLM):
+    if model.kind is CausalLM and (keeps_all or bank is not None or batch.max_q_len == 1):
         whole = model.whole()
         if bank is not None:
             with_choices(whole, bank, jnp.take(feeds.slots, rows, mode="clip"))
-        hidden, cache = whole.hidden(whole.embed(tokens), cache, batch, tokens=tokens)
+        x, may_chain = whole.embed(tokens), bank is None and not model.batch_invariant
+        hidden, cache = run_layers(whole, tokens, x, cache, batch, may_chain=may_chain)
         head = functools.partial(whole.vocabulary.logits_at, hidden)
         logits = head(last_tokens(batch))
     else:

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from pallas_kernels import as_chain
 from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreFn, traced_score_fn
 from pkvjax.cache.kv_cache import KVCache, store_of, with_altered, with_written
 from pkvjax.cache.pools import empty_pool
 from pkvjax.layers.context import Context, Hidden
+from pkvjax.layers.mlp import GatedMLP
 from pkvjax.models.decoder import DecoderLayer
 from pkvjax.ops.rope import Rope
 from pkvjax.pages.batch import Batch
@@ -28,6 +30,7 @@ Step = Callable[[Carry, Any], Carry]  # takes the carry and a layer
 _REMAT_POLICY = jax.checkpoint_policies.save_only_these_names("paged_attention")
 # In layers. Gemma 3's pattern of windows repeats after six.
 _LONGEST_PATTERN = 8
+_FEW_TOKENS = 64  # with more, some matmuls are XLA's
 PAGE_SIZE = 16
 
 _rotation = jax.jit(Rope.at, static_argnums=0)
@@ -59,11 +62,13 @@ def run_layers(
     hook: Hook | None = None,
     only: Int[Array, " some"] | None = None,
     score_fn: ScoreFn | None = None,
+    may_chain: bool = False,
 ) -> tuple[Hidden, Cache]:
     """The last layer's output, for all tokens or `only` some, and the cache with their keys.
 
     `x` embeds `tokens`, which only a model with per-layer inputs reads again.
     `hook`, `only` and `score_fn` need a `KVCache`, with which the layers are unrolled.
+    With `may_chain` the caller promises what `as_chain` asks.
     """
     layers, per_layer, positions = list(model.layers), model.vocabulary.per_layer, batch.positions
     x = _with_zeros_for_padding(x, batch.q_lens)
@@ -106,18 +111,28 @@ def run_layers(
             step = functools.partial(uncached, index=index)
             carry = jax.checkpoint(step, policy=_REMAT_POLICY)(carry, item)
         return carry[0], cache
-    for index, (layer, layer_input) in enumerate(items):
-        pages, layer_batch = cache.view(index, batch)
-        pages = pages if custom is None else store_of(cache, index)
-        kept = only if index == len(layers) - 1 else None
-        context = Context(layer_batch, backend, rotations[layer.rope], traced, layer_input, kept)
-        out, written = run(index, layer, x, context, pages)
-        if written is not None:
-            cache = with_written(cache, index, written, batch)
-        x = out if hook is None else _hooked(hook, index, out)
-        if x is not out or ((traced or custom) and index == 0):
-            cache = with_altered(cache, batch)
-    return x, cache
+
+    def unrolled(x: Hidden, cache: KVCache) -> tuple[Hidden, KVCache]:
+        for index, (layer, layer_input) in enumerate(items):
+            pages, layer_batch = cache.view(index, batch)
+            pages = pages if custom is None else store_of(cache, index)
+            kept = only if index == len(layers) - 1 else None
+            context = Context(
+                layer_batch, backend, rotations[layer.rope], traced, layer_input, kept
+            )
+            out, written = run(index, layer, x, context, pages)
+            if written is not None:
+                cache = with_written(cache, index, written, batch)
+            x = out if hook is None else _hooked(hook, index, out)
+            if x is not out or ((traced or custom) and index == 0):
+                cache = with_altered(cache, batch)
+        return x, cache
+
+    # Only these have a chance, and trying costs a trace.
+    is_usual = all(isinstance(each.mlp, GatedMLP) and not each.spec.state for each in layers)
+    if may_chain and is_usual and len(x) <= _FEW_TOKENS and custom is None and model.mesh is None:
+        return as_chain(unrolled, x, cache)
+    return unrolled(x, cache)
 
 
 @jax.jit
