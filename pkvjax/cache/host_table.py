@@ -55,6 +55,7 @@ class HostTable:
         self._key_of: dict[int, bytes] = {}
         self._reused: set[int] = set()  # the published pages that a row started from, or would have
         self._changes: dict[int, int] = {}
+        self.marked: set[int] = set()  # by the owner, until they are next taken
 
     @property
     def num_free(self) -> int:
@@ -211,11 +212,11 @@ class HostTable:
         self._passed.pop(page, None)
 
     def _take_page(self) -> int:
-        if self._empty:
-            return self._empty.pop()
         # From the longer queue, so that neither kind of page can crowd out the other.
         queue = self._passed if len(self._passed) >= len(self._cached) else self._cached
-        return self._unpublished(queue.popitem(last=False)[0])
+        page = self._empty.pop() if self._empty else self._unpublished(queue.popitem(last=False)[0])
+        self.marked.discard(page)
+        return page
 
     def _unpublished(self, page: int) -> int:
         if (key := self._key_of.pop(page, None)) is not None:

@@ -56,10 +56,12 @@ def generate(args: Namespace) -> None:
         stats = _search(args, loaded, prompts)
     choices = implementation_by_layer(model.spec, model.dtype, model.dtype, args.page_size)
     implementation = " and ".join(sorted({name for name, _ in choices})) or "no"
+    accepted = f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted, "
     print(
         f"{device_name()}, {implementation} attention, {model.dtype}: "
         f"{stats.generated_tokens} tokens "
         f"at {stats.generated_tokens / stats.seconds:.1f} tokens/s, "
+        f"{accepted * (args.draft is not None)}"
         f"after {stats.compile_seconds:.0f} s of compilation",
         file=sys.stderr,
     )
@@ -87,8 +89,9 @@ def _sample(args: Namespace, loaded: Loaded, prompts: list[Tokens], sampling: Sa
         page_size=args.page_size,
         max_seq_len=longest + args.max_new_tokens,
         max_seqs=1 if count == 1 else None,
-        max_batch_tokens=1 if is_short else None,
+        max_batch_tokens=1 if is_short and args.draft is None else None,
         prefix_caching=len(prompts) > 1,
+        draft=args.draft,
     )
     options = {name: getattr(args, name) for name in ("max_new_tokens", "n", "seed", "stop")}
     options["skip_special_tokens"] = not args.keep_special_tokens

@@ -139,6 +139,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--adapter", help="hub name or folder of a LoRA adapter from PEFT")
     generate.add_argument(
+        "--draft",
+        help="guess ahead, for speed: ngram, mtp, or a smaller model's hub name or folder",
+    )
+    generate.add_argument(
         "--num-pages", type=positive, metavar="N", help="default: from free memory"
     )
     info.add_argument("model", metavar="MODEL", help="hub name, folder or config.json")
@@ -164,7 +168,7 @@ def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> N
         if not args.temperature:
             refuse(_SAMPLING_FLAGS[1:], "needs a --temperature above 0")
     else:
-        refuse((*_SAMPLING_FLAGS, "stop", "num_pages"), "does not apply to beam search")
+        refuse((*_SAMPLING_FLAGS, "stop", "num_pages", "draft"), "does not apply to beam search")
         if args.n > args.num_beams:
             parser.error(f"-n is {args.n}, but there are only {args.num_beams} beams")
     if args.chat is False:

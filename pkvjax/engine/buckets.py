@@ -26,14 +26,19 @@ class Shape(NamedTuple):
     has_adapters: bool = False  # and so lets each row choose its LoRA
     # If it scores given tokens, the most `top_logprobs` that it can list for them.
     scores: int | None = None
+    drafts: int = 0  # the most of a row
 
     @property
     def is_decode(self) -> bool:
-        return self.max_q_len == 1 and self.scores is None
+        return self.max_q_len == self.drafts + 1 and self.scores is None
+
+    def with_drafts(self, most: int) -> Self:
+        return self._replace(tokens=self.rows * (most + 1), max_q_len=most + 1, drafts=most)
 
     def __str__(self) -> str:
         if self.is_decode:
-            return f"decode of {self.rows} row{'s' * (self.rows > 1)}"
+            drafts = " with drafts" * bool(self.drafts)
+            return f"decode of {self.rows} row{'s' * (self.rows > 1)}{drafts}"
         return f"prefill of {self.tokens} tokens"
 
 

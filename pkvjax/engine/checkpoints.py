@@ -70,7 +70,13 @@ class Checkpoints:
         anchor is passed. That has a private key until the sample's tokens are known.
         """
         is_needless = device_sees_ends(sequence.request) and self._chunk % self._keys.size == 0
-        if is_needless or not self._keys.are_kept or start < len(sequence.request.prompt):
+        # With drafts the host does not know where a step starts.
+        if (
+            is_needless
+            or sequence.num_drafts
+            or not self._keys.are_kept
+            or start < len(sequence.request.prompt)
+        ):
             return count
         count = min(count, self._reach(self._anchor_after(start)) - start)
         anchor = self._anchor(start)
@@ -91,7 +97,7 @@ class Checkpoints:
             keys, request = self._served(sequence, written), sequence.request
             # Steps that were booked past the end have run, unless the device saw the end token.
             has_stopped = device_sees_ends(request) and sequence.finish_reason is not None
-            if self._serves(written if has_stopped else sequence.num_fed, anchor):
+            if self._serves(written if has_stopped else sequence.most_fed(), anchor):
                 self.table.keep(sequence.row, *keys)
             self.table.rename(_private(sequence, anchor), keys[0])
         self._drop_spares(sequence, before=sequence.num_fed + 1)

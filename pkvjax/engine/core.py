@@ -9,7 +9,7 @@ import jax
 from pkvjax.cache.failure import Failure, OutOfPagesError, Reason, raise_failure
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.decoding.model import FlatModel
-from pkvjax.engine import scoring, steps
+from pkvjax.engine import feeds, scoring
 from pkvjax.engine.interrupts import uninterrupted
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.runner import Outcome, Runner
@@ -104,21 +104,29 @@ class Engine:
         (step, version, retried, _), stats = dispatched, progress.stats
         if outcome.failure is not None:
             _check_flag(step, outcome.failure)
-        all_drawn = steps.read(outcome.result, len(step.feeds))
+        all_drawn = feeds.read(outcome.result, len(step.feeds))
         news = [
             (feed, drawn)
             for feed, drawn in zip(step.feeds, all_drawn, strict=True)
             if feed.draws and feed.sequence.request.targets is None
         ]
         news += scoring.read(outcome.scores, step.feeds) if outcome.scores else ()
+
+        def is_current(sequence: Sequence) -> bool:
+            return sequence.id in self.live and sequence not in retried
+
         with uninterrupted():
-            counts = [len(drawn.tokens) + bool(drawn.fault) for drawn in all_drawn]
+            self._scheduler.settle(step, all_drawn, is_current)
+            counts = [len(drawn.tokens) + bool(drawn.fault) - drawn.accepted for drawn in all_drawn]
+            drafted = sum(drawn.drafted for drawn in all_drawn)
+            stats.drafted_tokens += drafted
+            stats.accepted_tokens += sum(drawn.accepted for drawn in all_drawn)
             stats.steps += max(counts)
-            stats.computed_tokens += sum(
+            stats.computed_tokens += drafted + sum(
                 counts if step.loops else (f.num_tokens for f in step.feeds)
             )
             for (sequence, start, *_), drawn in sorted(news, key=lambda x: x[0].sequence.id):
-                if sequence.id not in self.live or sequence in retried:
+                if not is_current(sequence):
                     continue
                 if sequence.request.targets is None:
                     stats.generated_tokens += sequence.extend(drawn, version)
@@ -129,8 +137,8 @@ class Engine:
 
     def _report(self, sequence: Sequence) -> None:
         if sequence.fault == Reason.MODEL_LOGITS and sequence.has_reused:
-            # A NaN spreads to the earlier tokens of its step, so pages that another prompt wrote
-            # may be to blame. The sample gets one more try, on pages of its own.
+            # A NaN spreads to the earlier tokens of its step, so a draft or another prompt's pages
+            # may be to blame. The sample gets one more try, without them.
             self._scheduler.remove(sequence)
             sequence.fault, sequence.may_reuse, sequence.num_cached_tokens = 0, False, 0
             self._scheduler.add(sequence, first=True)

@@ -5,7 +5,7 @@ are about those of the slowest device of each kind.
 """
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 from jax.sharding import Mesh
@@ -24,6 +24,16 @@ _FAST_CAPABILITIES = ("8.0", "9.0", "10.0", "10.3")
 # XLA's attention is this much slower than the kernels, and true float32 than the tensor cores.
 _XLA_SLOWDOWN, _FLOAT32_SLOWDOWN = 6, 10
 _MOST_GAIN_FROM_SHARING = 3
+# Rows of several tokens take slower kernels, and have more logits to sample from.
+_LAUNCHES_WITH_DRAFTS = 1.5
+
+
+class Load(NamedTuple):
+    """The rows of a decode step."""
+
+    rows: int
+    context: int  # the tokens that they see in all
+    stored: int  # the room that those take, which is less if they share pages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,17 +89,21 @@ class Cost:
             most_tokens,
         )
 
-    def loop_steps(self, rows: int, context: int, stored: int) -> int:
-        """The decode steps for one dispatch of `rows` rows.
-
-        They see `context` tokens in all, which take the room of `stored` if they share pages.
-        """
+    def decode_seconds(self, size: int, load: Load, drafts: int = 0) -> float:
+        """Of a step of `size` rows that each have so many drafts."""
         # Shared pages are read once, or else found in L2, which is a few times as fast as memory.
-        context = max(min(context, stored), context // _MOST_GAIN_FROM_SHARING)
-        unread = self.experts * (1 - self.chosen) ** rows
-        matmuls = max(self.weights - unread, rows * self.token)
-        seconds = self.launches + matmuls + context * self.context_token + rows * self.state
-        return min(max(int(_LOOP_SECONDS / seconds), 1), MAX_LOOP_STEPS)
+        context = max(min(load.context, load.stored), load.context // _MOST_GAIN_FROM_SHARING)
+        tokens, launches = (
+            size * (drafts + 1),
+            self.launches * (_LAUNCHES_WITH_DRAFTS if drafts else 1),
+        )
+        unread = self.experts * (1 - self.chosen) ** tokens
+        matmuls = max(self.weights - unread, tokens * self.token)
+        return launches + matmuls + context * self.context_token + size * self.state
+
+    def loop_steps(self, size: int, load: Load) -> int:
+        """The decode steps for one dispatch."""
+        return min(max(int(_LOOP_SECONDS / self.decode_seconds(size, load)), 1), MAX_LOOP_STEPS)
 
     @property
     def negligible_tokens(self) -> int:

@@ -18,6 +18,7 @@ from pkvjax.engine.adapters import Adapter, Names
 from pkvjax.engine.call import AdapterName, Call, takes_fields_of
 from pkvjax.engine.coroutines import Coroutines
 from pkvjax.engine.delivery import Collector, Desk
+from pkvjax.engine.drafts.loading import check_arguments, load_draft
 from pkvjax.engine.interrupts import uninterrupted
 from pkvjax.engine.loading import check_devices, load
 from pkvjax.engine.progress import Progress, Stats, is_shown
@@ -48,6 +49,10 @@ class LLM:
     `num_pages` is given. `num_states` counts the states of recurrent layers, for rows and for
     prefixes, and by default it too follows from free memory. Each of `devices` gets a replica of
     the model and a pool. A step has requests of at most `max_adapters` added adapters.
+
+    `draft` guesses tokens ahead, which saves time and changes no sample. It is "ngram" for lookup
+    in the prompt and its earlier samples, "mtp" for the checkpoint's own head, or a smaller model
+    with the same tokenizer. By default the engine chooses `num_draft_tokens` for each step.
     """
 
     @jax.transfer_guard("allow")  # loading the weights and making the pool are deliberate transfers
@@ -73,6 +78,8 @@ class LLM:
         num_states: int | None = None,
         max_adapters: int = 8,
         devices: Iterable[jax.Device] | None = None,
+        draft: Any = None,
+        num_draft_tokens: int | None = None,
     ) -> None:
         num_pages = optional_size("num_pages", num_pages)
         page_size = positive_int("page_size", page_size)
@@ -81,6 +88,7 @@ class LLM:
         max_seqs = optional_size("max_seqs", max_seqs)
         num_states = optional_size("num_states", num_states)
         max_adapters = positive_int("max_adapters", max_adapters)
+        num_draft_tokens = check_arguments(draft, num_draft_tokens, max_batch_tokens)
         devices = check_devices(devices, getattr(name_or_folder, "mesh", None) or mesh)
         model, self._tokenizer, eos_ids, suppressed = load(
             name_or_folder,
@@ -115,6 +123,8 @@ class LLM:
             suppressed=suppressed,
             max_adapters=max_adapters,
             devices=devices,
+            draft=load_draft(draft, model),
+            num_draft_tokens=num_draft_tokens,
         )
         self._weights, self._desk = replicas.weights, Desk(replicas)
         self._adapters = Names(lambda: replicas.weights.model)

@@ -22,6 +22,8 @@ class Stats:
     preemptions: int = 0
     seconds: float = 0.0
     compile_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def is_shown(progress: bool | None) -> bool:

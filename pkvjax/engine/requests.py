@@ -277,7 +277,7 @@ def _sample_keys(
     """
     seen: Counter[Hashable] = Counter()
     for request, seed in zip(requests, seeds, strict=True):
-        content = hashlib.blake2s(request.prompt.astype("<i4").tobytes()).digest()
+        request.digest = content = hashlib.blake2s(request.prompt.astype("<i4").tobytes()).digest()
         same = content, seed, is_greedy(request.sampling)
         for sample in range(seen[same], seen[same] + n):
             key = hashlib.blake2s(content + f"{seed} {sample}".encode(), digest_size=8)

@@ -2,44 +2,56 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from pkvjax.cache.failure import Failure
 from pkvjax.cache.host_table import HostTable
 from pkvjax.cache.kv_cache import KVCache
-from pkvjax.cache.pools import Layers
 from pkvjax.decoding.model import FlatModel
 from pkvjax.decoding.sampling import Logits
-from pkvjax.engine import programs, steps
+from pkvjax.engine import changes, programs, steps
 from pkvjax.engine.adapters import Bank
 from pkvjax.engine.batched_sampling import FromHost, Kind, needs_own_sampler, tally_entries
 from pkvjax.engine.buckets import Shape
+from pkvjax.engine.drafts.drafter import Drafter, Notes
+from pkvjax.engine.feeds import Result, pack_feeds, pack_tokens
 from pkvjax.engine.progress import Progress
 from pkvjax.engine.scheduler import Feed, Scheduler, Step
 from pkvjax.engine.scoring import Scores
 from pkvjax.engine.sequence import Sequence
 
-_ENTRIES_AT_ONCE = 4096
+# A program of the model goes by its shape, a sampler by its rows, and `propose` by a title.
+_Name = Shape | int | str
+
+
+class Drafting(NamedTuple):
+    """A runner's drafter, on its devices."""
+
+    drafter: Drafter
+    new_notes: Callable[[], Notes]
+    most: int  # drafts of a row
+    history_width: int
 
 
 @dataclasses.dataclass
 class _State:
-    layers: Layers
-    block_tables: list[steps.BlockTables]
+    pools: steps.Pools
+    block_tables: list[changes.Table]
     drawings: steps.Drawings
 
 
 class Outcome(NamedTuple):
     """What a step leaves on the device for the host."""
 
-    result: steps.Result
+    result: Result
     scores: Scores | None
     failure: Failure | None  # the flag of the cache that a user's model returned
 
@@ -60,12 +72,16 @@ class Runner:
     """Dispatches steps, and never waits for one. It makes the pools when they are needed."""
 
     def __init__(
-        self, cache_shape: steps.CacheShape, new_cache: Callable[[], KVCache], max_adapters: int
+        self,
+        cache_shape: steps.CacheShape,
+        new_cache: Callable[[], KVCache],
+        max_adapters: int,
+        drafting: Drafting | None,
     ) -> None:
         self.cache_shape, self._new_cache, self.bank = cache_shape, new_cache, Bank(max_adapters)
+        self._drafting, self._drafter = drafting, drafting and drafting.drafter
         self._max_seqs = cache_shape.sizes[0].max_seqs
-        # The model's by their shapes, and the sampler's by its rows.
-        self._programs: dict[Shape | int, programs.Compiling] = {}
+        self._programs: dict[_Name, programs.Compiling] = {}
         self._model, self._bank = _Types(), _Types()  # that the programs are for
         self._used: set[Hashable] = set()
         self._held: _State | None = None
@@ -73,13 +89,23 @@ class Runner:
     def allocate(self) -> _State:
         """Makes the pools, unless they are there."""
         if self._held is None:
-            cache = self._new_cache()
+            made = self._new_cache(), self._drafting and self._drafting.new_notes()
             # `jit` compiles again if an argument becomes tied to its device, so all start so.
-            cache = jax.device_put(cache, jax.tree.map(lambda x: x.sharding, cache), may_alias=True)
+            shardings = jax.tree.map(lambda x: x.sharding, made)
+            cache, notes = jax.device_put(made, shardings, may_alias=True)
+
+            def zeros(*shape: int) -> Array:
+                return jnp.zeros(
+                    (self._max_seqs, *shape), jnp.int32, device=_repeated(cache.lengths)
+                )
+
+            drawings = steps.Drawings(zeros(), zeros(), zeros(self.cache_shape.vocab_size))
+            if own := self._drafting:
+                drawings = drawings._replace(
+                    history=zeros(own.history_width), drafts=zeros(own.most)
+                )
             block_tables = [table.block_tables for table in cache._tables]
-            shape = self._max_seqs, self.cache_shape.vocab_size
-            tally = jnp.zeros(shape, jnp.int32, device=_repeated(cache.lengths))
-            self._held = _State(cache.layers, block_tables, steps.Drawings(cache.lengths, tally))
+            self._held = _State(steps.Pools(cache.layers, notes), block_tables, drawings)
         return self._held
 
     def _arrays(self) -> list[Array]:
@@ -103,7 +129,7 @@ class Runner:
             lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
             tuple(table.snapshot() for table in tables),
         )
-        return KVCache(state.layers, snapshot, self.cache_shape.layout)
+        return KVCache(state.pools.layers, snapshot, self.cache_shape.layout)
 
     def prepare(
         self, shape: Shape, model: FlatModel, scheduler: Scheduler, progress: Progress
@@ -124,33 +150,52 @@ class Runner:
         """
         state, (shape, feeds), kind = self.allocate(), step, _kind(model)
         is_drawn = step.loops and not any(needs_own_sampler(x.sequence.request) for x in feeds)
-        fields = steps.pack_feeds(feeds, shape.rows, self._max_seqs, may_draw=is_drawn)
-        packed = np.concatenate([fields, steps.pack_tokens(step)])
+        fields = pack_feeds(feeds, shape.rows, self._max_seqs, may_draw=is_drawn)
+        packed, drafts = np.concatenate([fields, pack_tokens(step)]), np.zeros((shape.rows, 0))
+        if shape.drafts and not is_drawn:
+            drafts = self._propose(shape, model, packed, progress)
         outputs = self._run(shape, progress, *self._arguments(shape, model, packed))
-        (state.layers, failure, logits), scores = outputs[:3], None
-        if step.loops:
-            state.drawings, result = outputs[3:]
-        elif shape.scores is not None:
-            scores = _fetched(outputs[3], feeds)
+        state.pools, state.drawings, failure, logits, last = outputs
         if is_drawn:
-            outcome = Outcome(_fetched(result, feeds), None, failure)
+            outcome = Outcome(_fetched(last, feeds), None, failure)
             return lambda: outcome
+        scores = None if shape.scores is None else _fetched(last, feeds)
         # Now, since a sample that turns out to have ended will have lost its row.
-        fields = steps.pack_feeds(feeds, shape.rows, self._max_seqs)
-        return lambda: Outcome(self._draw(kind, logits, feeds, fields, progress), scores, failure)
+        fields = pack_feeds(feeds, shape.rows, self._max_seqs)
+        draw = functools.partial(self._draw, kind, logits, feeds, fields, drafts, progress)
+        return lambda: Outcome(draw(), scores, failure)
+
+    def _propose(
+        self, shape: Shape, model: FlatModel, packed: np.ndarray, progress: Progress
+    ) -> Any:
+        state, name = self.allocate(), f"the drafter for {shape}"
+        arguments = model, self._drafter, state.pools.notes, state.block_tables, state.drawings
+        if name not in self._programs:
+            with progress.compiling(name):
+                static = self.cache_shape, shape, _kind(model)
+                self._programs[name], _ = steps.propose.start(*static, *arguments, packed)
+        notes, state.drawings, drafts = self._run(name, progress, *arguments, packed)
+        state.pools = state.pools._replace(notes=notes)
+        return jax.copy_to_host_async(drafts)
 
     def _draw(
-        self, kind: Kind, logits: Logits, feeds: list[Feed], fields: np.ndarray, progress: Progress
-    ) -> steps.Result:
+        self,
+        kind: Kind,
+        logits: Logits,
+        feeds: list[Feed],
+        fields: np.ndarray,
+        drafts: Any,
+        progress: Progress,
+    ) -> Result:
         state, (rows, width) = self.allocate(), logits.shape
         arguments = logits, state.drawings, fields
         requests = [feed.sequence.request for feed in feeds]
         if not any(map(needs_own_sampler, requests)):
             state.drawings, result = self._run(rows, progress, *arguments)
             return _fetched(result, feeds)
-        kind = kind.only_for(requests, width)
+        kind = kind.only_for(requests, width)._replace(drafts=drafts.shape[1])
         pairs = [(feed.sequence, feed.draws) for feed in feeds]
-        known = FromHost.of(pairs, rows, self.cache_shape.sizes[0].max_seq_len)
+        known = FromHost.of(pairs, np.asarray(drafts), self.cache_shape.sizes[0].max_seq_len)
         layout = known.processors and known.processors.layout
         shapes = [array.shape for array in jax.tree.leaves(known[1:])]
         with self._first_use(hash((kind, rows, layout, *shapes)), progress):
@@ -159,11 +204,10 @@ class Runner:
 
     def _arguments(self, shape: Shape, model: FlatModel, packed: np.ndarray) -> tuple[Any, ...]:
         state, bank = self.allocate(), self.bank.arrays if shape.has_adapters else None
-        drawings = state.drawings if shape.is_decode else state.drawings.last
-        return model, bank, state.layers, state.block_tables, drawings, packed
+        return model, bank, self._drafter, state.pools, state.block_tables, state.drawings, packed
 
-    def _run(self, name: Shape | int, progress: Progress, *arguments: Any) -> Any:
-        with self._first_use(name, progress, str(name) if isinstance(name, Shape) else "sampler"):
+    def _run(self, name: _Name, progress: Progress, *arguments: Any) -> Any:
+        with self._first_use(name, progress, "sampler" if isinstance(name, int) else str(name)):
             try:
                 program = programs.result_of(self._programs[name])
             except jax.errors.JaxRuntimeError:
@@ -171,7 +215,7 @@ class Runner:
                 raise
             return program(*arguments)
 
-    def _forget(self, is_stale: Callable[[Shape | int], bool]) -> None:
+    def _forget(self, is_stale: Callable[[_Name], bool]) -> None:
         for name in list(filter(is_stale, self._programs)):
             self._used.discard(name)
             del self._programs[name]
@@ -182,13 +226,13 @@ class Runner:
         jax.block_until_ready(self._arrays())
         with progress.compiling(", ".join(map(str, shapes))), programs.collecting_once():
             for shape in shapes:
-                fields = steps.pack_feeds([], shape.rows, self._max_seqs)
-                packed = np.concatenate([fields, steps.pack_tokens(Step(shape, []))])
+                fields = pack_feeds([], shape.rows, self._max_seqs)
+                packed = np.concatenate([fields, pack_tokens(Step(shape, []))])
                 static = self.cache_shape, shape, *[kind] * shape.is_decode
                 program = steps.decode_loop if shape.is_decode else steps.forward
                 future, types = program.start(*static, *self._arguments(shape, model, packed))
                 if not shape.is_decode and shape.rows not in self._programs:
-                    logits = types[2].update(sharding=state.drawings.tally.sharding)
+                    logits = types[3].update(sharding=state.drawings.tally.sharding)
                     arguments = kind, logits, state.drawings, fields
                     self._programs[shape.rows], _ = steps.draw.start(*arguments)
                 self._programs[shape] = future
@@ -197,12 +241,18 @@ class Runner:
         """Tells the device what the scheduler has done since the last step."""
         state = self.allocate()
         for index, table in enumerate(scheduler.tables):
-            for some in _in_pieces(table.take_changes(), state.block_tables[index].size):
+            for some in changes.in_pieces(table.take_changes(), state.block_tables[index].size):
                 with self._first_use("changes", progress):
-                    state.block_tables[index] = steps.set_entries(state.block_tables[index], some)
-        for pairs in steps.in_batches(scheduler.take_copies()):
+                    state.block_tables[index] = changes.set_entries(state.block_tables[index], some)
+        for pairs in changes.in_batches(scheduler.take_copies()):
             with self._first_use(("states", pairs.shape), progress):
-                state.layers = steps.copy_state(self.cache_shape.layout, state.layers, pairs)
+                layers = changes.copy_state(self.cache_shape.layout, state.pools.layers, pairs)
+            state.pools = state.pools._replace(layers=layers)
+        if scheduler.briefing:
+            for some in changes.in_pieces(scheduler.briefing.take_entries(), self._max_seqs):
+                with self._first_use("history", progress):
+                    history = changes.set_history(state.drawings.history, some)
+                state.drawings = state.drawings._replace(history=history)
         self._start_tallies(scheduler.take_started(), progress)
 
     def _start_tallies(self, started: list[Sequence], progress: Progress) -> None:
@@ -211,9 +261,9 @@ class Runner:
             return
         state, is_cleared = self.allocate(), np.isin(np.arange(self._max_seqs), list(entries))
         nothing = np.full((3, 1), self._max_seqs, np.int32)  # so that there is a piece
-        for some in _in_pieces(np.hstack([nothing, *entries.values()]), self._max_seqs):
+        for some in changes.in_pieces(np.hstack([nothing, *entries.values()]), self._max_seqs):
             with self._first_use("tally", progress):
-                tally = steps.add_to_tally(state.drawings.tally, is_cleared, some)
+                tally = changes.add_to_tally(state.drawings.tally, is_cleared, some)
             state.drawings, is_cleared = state.drawings._replace(tally=tally), is_cleared & False
 
     def _first_use(
@@ -237,15 +287,6 @@ def _repeated(array: Array) -> Sharding:
     if isinstance(sharding, NamedSharding):
         return sharding.update(spec=PartitionSpec())
     return sharding
-
-
-def _in_pieces(entries: Int[np.ndarray, "fields n"], padding: int) -> Iterator[np.ndarray]:
-    """All of one size."""
-    for start in range(0, entries.shape[1], _ENTRIES_AT_ONCE):
-        some = entries[:, start : start + _ENTRIES_AT_ONCE]
-        piece = np.full((len(entries), _ENTRIES_AT_ONCE), padding, np.int32)
-        piece[:, : some.shape[1]] = some
-        yield piece
 
 
 def _fetched(result: Any, feeds: list[Feed]) -> Any:

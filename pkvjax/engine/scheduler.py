@@ -9,7 +9,7 @@ plans the same steps.
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from pkvjax.cache.failure import Reason
@@ -21,8 +21,10 @@ from pkvjax.engine.adapters import SlotTable
 from pkvjax.engine.batched_sampling import needs_own_sampler
 from pkvjax.engine.buckets import Buckets, Shape, padded
 from pkvjax.engine.checkpoints import Checkpoints
-from pkvjax.engine.cost import Cost
-from pkvjax.engine.sequence import PageKeys, Sequence
+from pkvjax.engine.cost import Cost, Load
+from pkvjax.engine.drafts.briefing import Briefing
+from pkvjax.engine.drafts.ledger import Ledger, Offer, Terms
+from pkvjax.engine.sequence import Drawn, PageKeys, Sequence
 
 
 class Feed(NamedTuple):
@@ -32,6 +34,8 @@ class Feed(NamedTuple):
     start: int
     num_tokens: int
     draws: bool
+    drafts: int = 0  # for each token, in a loop
+    known: int = 0  # from `Briefing.brief`
 
 
 class Step(NamedTuple):
@@ -59,6 +63,8 @@ class Scheduler:
         prefix_caching: bool,
         max_adapters: int = 0,
         scores_every_token: bool = True,
+        terms: Terms | None = None,
+        brief: Callable[[HostTable], Briefing] | None = None,
     ) -> None:
         """Without `scores_every_token`, the model has logits only for the last token of a feed."""
         self.slots, self._scores_every_token = SlotTable(max_adapters), scores_every_token
@@ -75,13 +81,17 @@ class Scheduler:
         self._started: list[Sequence] = []
         # Since there were last no sequences.
         self._most_at_once, self._has_adapters = 0, False
+        self._ledger = terms and Ledger(terms)
+        self.briefing = brief and brief(self.tables[0])
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         if not (first or self._waiting or self._running):
             self._most_at_once, self._has_adapters = 0, False
+            self._ledger = self._ledger and Ledger(self._ledger.terms)
         self._has_adapters |= sequence.request.adapter is not None
         sequence.salt = self._keys.salt(sequence.request, self.weight_version)
         sequence.row, sequence.num_fed, sequence.num_drawn = -1, 0, len(sequence.tokens)
+        sequence.num_drafts = sequence.num_briefed = 0
         sequence.spares.clear()
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=not first)
@@ -110,6 +120,8 @@ class Scheduler:
             self._publish(sequence, len(sequence.request.prompt) // self._page_size, written)
         if self._checkpoints:
             self._checkpoints.leave(sequence, written)
+        if self.briefing:
+            self.briefing.leave(sequence)
         for table in self.tables:
             table.release(sequence.row)
         if sequence.row < self._buckets.max_seqs:
@@ -167,8 +179,20 @@ class Scheduler:
         scores = _most_scores(feed.sequence for feed in feeds)
         if num_tokens > len(feeds) or scores is not None:
             return Step(self._prefill(num_tokens, scores), feeds)
-        shape = self._decode(len(feeds))
-        return Step(shape, self._lengthened(feeds, shape))
+        return self._lengthened(Step(self._decode(len(feeds)), feeds))
+
+    def settle(
+        self, step: Step, all_drawn: list[Drawn], is_current: Callable[[Sequence], bool]
+    ) -> None:
+        """Counts the drafts that a step has accepted, before its tokens reach their sequences."""
+        if not (step.shape.drafts and self._ledger):
+            return
+        self._ledger.settle(sum(x.accepted for x in all_drawn), sum(x.rejected for x in all_drawn))
+        for feed, drawn in zip(step.feeds, all_drawn, strict=True):
+            if is_current(sequence := feed.sequence):
+                sequence.num_drafts -= feed.num_tokens * feed.drafts
+                sequence.num_fed += drawn.accepted
+                sequence.num_drawn += drawn.accepted
 
     def forecast(self) -> list[Shape]:
         """The shapes that the sequences will probably need, in that order, to compile early."""
@@ -178,7 +202,10 @@ class Scheduler:
             scores = _most_scores(sequences)
             shapes += (self._prefill(size, scores) for size in reversed(self._buckets.tokens))
         if decoding := sum(s.request.max_new_tokens > max(s.num_drawn, 1) for s in sequences):
-            shapes += (self._decode(min(rows, decoding)) for rows in reversed(self._buckets.rows))
+            plain = [self._decode(min(rows, decoding)) for rows in reversed(self._buckets.rows)]
+            shapes += plain
+            if self._ledger:
+                shapes += (x.with_drafts(self._ledger.terms.most(x.rows)) for x in plain)
         return shapes
 
     def take_started(self) -> list[Sequence]:
@@ -214,12 +241,12 @@ class Scheduler:
             if sequence.num_unfed == 1 and sequence.num_to_draw
         ]
 
-    def _has_pages(self, sequences: list[Sequence], steps: int) -> bool:
-        """Whether every table has the free pages that further decode steps would take."""
-        most = len(sequences) * -(-steps // self._page_size)
+    def _has_pages(self, sequences: list[Sequence], tokens: int) -> bool:
+        """Whether every table has the free pages that so many more tokens of each would take."""
+        most = len(sequences) * -(-tokens // self._page_size)
         if all(most <= table.num_free or table.sizes.chunk for table in self.tables):
             return True
-        lengths = [(s.row, s.num_fed + min(steps, s.num_to_draw)) for s in sequences]
+        lengths = [(s.row, s.most_fed(tokens)) for s in sequences]
         return all(
             sum(itertools.starmap(table.pages_to_grow, lengths)) <= table.num_free
             for table in self.tables
@@ -321,35 +348,58 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> None:
         for table in self.tables:
-            table.grow(sequence.row, sequence.num_fed)
+            table.grow(sequence.row, sequence.most_fed())
 
     def _publish(self, sequence: Sequence, first_page: int, length: int) -> None:
         keys = self._keys.of(sequence, length)[first_page:]
         for table in self.tables:
             table.publish(sequence.row, first_page, keys)
 
-    def _lengthened(self, feeds: list[Feed], shape: Shape) -> list[Feed]:
-        """The feeds of one decode step, with as many more steps as time and pages allow."""
-        sequences = [feed.sequence for feed in feeds]
+    def _lengthened(self, step: Step) -> Step:
+        """One decode step, with as many more steps and drafts as time and pages allow."""
+        (shape, feeds), sequences = step, [feed.sequence for feed in step.feeds]
         # A sample's first token should not wait for later ones.
-        is_first = (not feed.draws or feed.sequence.num_drawn <= 1 for feed in feeds)
-        if any(needs_own_sampler(sequence.request) for sequence in sequences) or any(is_first):
-            return feeds
-        context = sum(sequence.num_fed for sequence in sequences)
+        if any(not feed.draws or feed.sequence.num_drawn <= 1 for feed in feeds):
+            return step
+        asks_host = any(needs_own_sampler(sequence.request) for sequence in sequences)
+        if asks_host and not self._ledger:
+            return step
         stored = (self.tables[0].sizes.num_pages - self.tables[0].num_free) * self._page_size
-        more = self._cost.loop_steps(shape.rows, context, stored) - 1
+        load = Load(len(feeds), sum(sequence.num_fed for sequence in sequences), stored)
+        offer = self._offer(shape, load, sequences)
+        steps, drafts, _ = offer or Offer(self._cost.loop_steps(shape.rows, load), 0, 0)
+        # The counts of drafts that are still running may pay for more of them.
+        if asks_host or (not offer and self._ledger and self._ledger.num_unsettled):
+            steps = 1
         if self._waiting:  # for a row or for pages, which the first to finish will free
-            more = min(more, *(sequence.num_to_draw for sequence in sequences))
-        while more and not self._has_pages(sequences, more):
-            more //= 2
-        longer = []
-        for sequence, start, _, _ in feeds:
-            count = self._steps(sequence, start, 1 + min(more, sequence.num_to_draw)) - 1
-            sequence.num_fed += count
-            sequence.num_drawn += count
-            self._grow(sequence)
-            longer.append(Feed(sequence, start, 1 + count, draws=True))
-        return longer
+            steps = min(steps, 1 + min(x.num_to_draw for x in sequences) // (drafts + 1))
+        while steps > 1 and not self._has_pages(sequences, steps * (drafts + 1) - 1):
+            steps = (steps + 1) // 2
+        if self._ledger and offer:
+            self._ledger.take(offer._replace(steps=steps))
+            shape = shape.with_drafts(self._ledger.terms.most(shape.rows))
+        elif self._ledger:
+            self._ledger.save(steps, load.rows)
+        return Step(shape, [self._longer(feed, steps, drafts) for feed in feeds])
+
+    def _offer(self, shape: Shape, load: Load, sequences: list[Sequence]) -> Offer | None:
+        if not (self._ledger and self.briefing and self._ledger.terms.most(shape.rows)):
+            return None
+        missed, remaining = self.briefing.missed(sequences), sum(x.num_to_draw for x in sequences)
+        offer = self._ledger.offer(shape.rows, load, missed=missed, remaining=remaining)
+        return offer if offer and self._has_pages(sequences, offer.drafts) else None
+
+    def _longer(self, feed: Feed, steps: int, drafts: int) -> Feed:
+        sequence, count, known = feed.sequence, min(steps, 1 + feed.sequence.num_to_draw), -1
+        if drafts := drafts * sequence.may_reuse:
+            assert self.briefing is not None
+            known, sequence.has_reused = self.briefing.brief(sequence), True
+            sequence.num_drafts += count * drafts
+        count = self._steps(sequence, feed.start, count)
+        sequence.num_fed += count - 1
+        sequence.num_drawn += count - 1
+        self._grow(sequence)
+        return Feed(sequence, feed.start, count, True, drafts, known)
 
 
 def _most_scores(sequences: Iterable[Sequence]) -> int | None:

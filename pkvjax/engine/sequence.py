@@ -35,6 +35,7 @@ class Request:
     # The tokens to score. All but the last of them then end `prompt`, and what it draws is dropped.
     targets: Int[np.ndarray, " length"] | None = None
     id: int = 0
+    digest: bytes = b""  # of the prompt
     # For each salt, that and then the keys of the prompt's full pages, once they are needed.
     page_keys: dict[bytes, list[bytes]] = dataclasses.field(default_factory=dict)
 
@@ -52,6 +53,9 @@ class Drawn(NamedTuple):
     sampling_logprobs: list[float]
     top: Int[np.ndarray, "steps fields"] | None  # the likeliest tokens, and the bits of theirs
     fault: int
+    drafted: int = 0
+    accepted: int = 0
+    rejected: int = 0  # steps in which a draft was
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -77,15 +81,19 @@ class Sequence:
     finish_reason: FinishReason | None = None
     fault: int = 0
     num_cached_tokens: int | None = None  # until it first starts
-    may_reuse: bool = True  # pages that it did not compute itself
+    may_reuse: bool = True  # pages that it did not compute itself, and drafts
     has_reused: bool = False
     salt: bytes = b""  # of its pages' keys
 
     # While it has a row of the cache. These count the steps dispatched, which the tokens lag.
+    # A step with drafts counts as one token until the host has read it.
     row: int = -1
     slot: int = 0  # of its adapter
     num_fed: int = 0
     num_drawn: int = 0
+    num_drafts: int = 0  # that those steps may add
+    num_briefed: int = 0  # its length when it last had drafts
+    earlier: np.ndarray | None = None  # the samples that the device has for lookup
     branch: int = 0  # how many of its tokens an earlier prompt was known to share when it started
     spares: list[int] = dataclasses.field(default_factory=list)  # see `Checkpoints.feed_sample`
 
@@ -100,7 +108,12 @@ class Sequence:
 
     @property
     def num_to_draw(self) -> int:
-        return self.request.max_new_tokens - self.num_drawn
+        return max(self.request.max_new_tokens - self.num_drawn, 0)
+
+    def most_fed(self, more: int = 0) -> int:
+        """The length that its row may have after the steps dispatched, and `more` tokens."""
+        longest = len(self.request.prompt) + self.request.max_new_tokens - 1
+        return min(self.num_fed + self.num_drafts + more, longest)
 
     @property
     def num_known(self) -> int:

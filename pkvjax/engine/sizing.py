@@ -18,12 +18,15 @@ from pkvjax.decoding.model import CacheNeeds
 from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.core import Engine
 from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost
+from pkvjax.engine.drafts.loading import Draft
+from pkvjax.engine.drafts.setup import Setup
 from pkvjax.engine.replicas import Replicas
 from pkvjax.engine.runner import Runner
 from pkvjax.engine.scheduler import Scheduler
 from pkvjax.engine.steps import CacheShape
 from pkvjax.engine.weights import Weights
 from pkvjax.hub.generation_config import Suppressed
+from pkvjax.layers.moe.router import RouterSettings
 from pkvjax.models.causal_lm import CausalLM
 
 # At most. The rest is for activations and for the user's own arrays.
@@ -53,9 +56,11 @@ def make_engines(
     suppressed: Suppressed,
     max_adapters: int,
     devices: list[jax.Device] | None,
+    draft: Draft,
+    num_draft_tokens: int | None,
 ) -> Replicas:
     """The arguments are those of `LLM`. Each that is None gets its default."""
-    mesh, weights = needs.mesh, Weights(model, needs, suppressed, devices)
+    mesh, weights = needs.mesh, Weights(model, needs, suppressed, devices, draft is not None)
     for replica in range(len(weights.devices)):
         weights.on(replica)  # so that they take their memory before the pools are sized
     device = min(weights.devices, key=lambda each: capacity.free_bytes(each) or 0)
@@ -67,21 +72,10 @@ def make_engines(
     layout = Layout.of(needs.spec, free_windows=free_windows)
     token_bytes = capacity.token_bytes(layout, page_size, cache_dtype, mesh)
     state_bytes = capacity.state_bytes(layout, cache_dtype, mesh)
-    choices = implementation_by_layer(needs.spec, needs.dtype, cache_dtype, page_size)
     router = model._architecture.router if isinstance(model, CausalLM) else None
     stacks = [shard for shard in shards if router and shard.ndim == 3]  # of experts' matrices
-    cost = Cost.estimate(
-        device,
-        mesh,
-        num_layers=needs.spec.num_layers,
-        num_weights=sum(shard.size for shard in shards),
-        weight_bytes=sum(shard.size * shard.dtype.itemsize for shard in shards),
-        expert_weights=sum(stack.size for stack in stacks),
-        chosen=router.top_k / router.num_experts if router else 1.0,
-        token_bytes=sum(token_bytes),
-        has_kernels=all(name == "pallas" for name, _ in choices),
-        state_bytes=state_bytes,
-    )
+    cost_of = functools.partial(_cost, device, needs, page_size, cache_dtype)
+    cost = cost_of(needs.spec, shards, router)
 
     # Our models make logits for each row. Another might make them for each token.
     widths = {size for shard in shards for size in shard.shape}
@@ -104,18 +98,25 @@ def make_engines(
         rows = min(buckets.max_seqs, num_states)
         buckets = Buckets.create(device, rows, *tokens)
 
+    setup, logits_rows, row_bytes = None, buckets.max_seqs, 0
+    if draft is not None:
+        setup = Setup.of(draft, model, buckets, cost, cost_of, num_draft_tokens, weights.devices)
+        own_bytes, row_bytes = setup.bytes_for(max_seq_len, page_size, cache_dtype, mesh)
+        token_bytes[0] += own_bytes
+        logits_rows = max(rows * (setup.terms.most(rows) + 1) for rows in buckets.rows)
+
     # Each table as large as it could ever be filled. A row lets pages go two dispatches late.
     tables = [TableSizes(0, buckets.max_seqs, max_seq_len, page_size, w) for w in layout.windows]
     most = [each.pages_for_all_rows(2 * MAX_LOOP_STEPS, buckets.tokens[-1]) for each in tables]
     if num_pages is None:
-        logits_bytes = 4 * _LOGITS_AT_ONCE * buckets.max_seqs * model.vocab_size
+        logits_bytes = 4 * _LOGITS_AT_ONCE * logits_rows * model.vocab_size
         num_pages = default_num_pages(
             device,
             page_bytes=max(page_size * sum(token_bytes), 1),
             step_bytes=buckets.tokens[-1] * activation_bytes + logits_bytes,
             row_pages=tables[0].pages_to_hold(max_seq_len),
             most=most[0],
-            taken=(num_states or 0) * state_bytes,
+            taken=(num_states or 0) * state_bytes + buckets.max_seqs * row_bytes,
         )
         num_pages = least_of_all_processes(num_pages, mesh)
         num_pages, window_pages = _divided(num_pages, tables, most, token_bytes)
@@ -125,15 +126,12 @@ def make_engines(
         max_seq_len = num_pages * page_size
     first = replace(tables[0], num_pages=num_pages, max_seq_len=max_seq_len)
     sizes = tuple(capacity.table_sizes(layout, first, window_pages, num_states))
+    pool: Any = {"num_pages": num_pages, "max_seqs": buckets.max_seqs, "max_seq_len": max_seq_len}
+    pool |= {"page_size": page_size, "dtype": cache_dtype, "mesh": mesh}
     new_cache = functools.partial(
         KVCache.create,
         needs.spec,
-        num_pages=num_pages,
-        max_seqs=buckets.max_seqs,
-        max_seq_len=max_seq_len,
-        page_size=page_size,
-        dtype=cache_dtype,
-        mesh=mesh,
+        **pool,
         free_windows=free_windows,
         num_window_pages=window_pages,
         num_states=num_states,
@@ -141,15 +139,45 @@ def make_engines(
     cache_shape = CacheShape(layout, sizes, model.vocab_size)
     options: Any = {"prefix_caching": prefix_caching, "max_adapters": max_adapters}
     options["scores_every_token"] = type(model) is CausalLM
+    options |= setup.for_schedulers() if setup else {}
     engines = []
     for each in weights.devices:
-        runner = Runner(cache_shape, jax.default_device(each)(new_cache), max_adapters)
+        drafting = setup and setup.for_runner(each, **pool)
+        runner = Runner(cache_shape, jax.default_device(each)(new_cache), max_adapters, drafting)
         runner.allocate()
         engines.append(
             Engine(runner, functools.partial(Scheduler, sizes, buckets, cost, **options))
         )
     weights.unload()
     return Replicas(weights, engines, prefix_caching=prefix_caching)
+
+
+def _cost(
+    device: jax.Device,
+    needs: CacheNeeds,
+    page_size: int,
+    cache_dtype: DTypeLike,
+    spec: CacheSpec,
+    shards: list[Any],
+    router: RouterSettings | None,
+) -> Cost:
+    """Of a network with these layers, and with this share of its weights on each device."""
+    layout, choices = (
+        Layout.of(spec),
+        implementation_by_layer(spec, needs.dtype, cache_dtype, page_size),
+    )
+    return Cost.estimate(
+        device,
+        needs.mesh,
+        num_layers=spec.num_layers,
+        num_weights=sum(shard.size for shard in shards),
+        weight_bytes=sum(shard.size * shard.dtype.itemsize for shard in shards),
+        expert_weights=sum(shard.size for shard in shards if router and shard.ndim == 3),
+        chosen=router.top_k / router.num_experts if router else 1.0,
+        token_bytes=sum(capacity.token_bytes(layout, page_size, cache_dtype, needs.mesh)),
+        has_kernels=all(name == "pallas" for name, _ in choices),
+        state_bytes=capacity.state_bytes(layout, cache_dtype, needs.mesh),
+    )
 
 
 def implementation_by_layer(

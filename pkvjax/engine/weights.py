@@ -17,6 +17,7 @@ from pkvjax._sharding import Split
 from pkvjax.cache.kv_cache import KVCache
 from pkvjax.decoding.model import CacheNeeds, FlatModel, is_array
 from pkvjax.decoding.tracing import digest, version_of
+from pkvjax.engine.drafts.loading import check_takes_drafts
 from pkvjax.hub.generation_config import Suppressed
 from pkvjax.layers.linear import weight_specs
 from pkvjax.models.adapters import without_lora
@@ -98,9 +99,10 @@ class Weights:
         needs: CacheNeeds,
         suppressed: Suppressed,
         devices: list[jax.Device] | None = None,
+        has_drafts: bool = False,
     ) -> None:
         self.model, self._needs, self._suppressed = model, needs, suppressed
-        flat = FlatModel.of(model)
+        self._has_drafts, flat = has_drafts, FlatModel.of(model)
         self._signature, self._base_signature = (
             _Signature.of(flat),
             _Signature.of(FlatModel.of(_base(model))),
@@ -153,6 +155,8 @@ class Weights:
                 "or summarizes them by other function objects. Make a new LLM for it."
             )
         self._base_signature.flattened(_base(model))
+        if self._has_drafts:
+            check_takes_drafts(model)
         self._signature = signature
         if len(self._shardings[0][0].device_set) == 1:  # where the pool is
             self._shardings = [each[:1] * len(flat.arrays) for each in self._shardings]

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +27,7 @@ _TOWERS = re.compile(
     r"(model\.)?"
     r"((vision|audio)_tower|vision_embedder|multi_modal_projector|embed_(vision|audio)|visual)\."
 )
-_MTP = "mtp."  # Qwen's layer for multi-token prediction, which is not loaded but is saved again
+_MTP = "mtp."  # Qwen's layer for multi-token prediction, which only drafts, and is saved again
 _PREDICTION = ".eh_proj.weight"  # marks a layer of DeepSeek-V3 that only drafted tokens in training
 _CHUNK_ELEMENTS = 1 << 21
 # MXFP4 has blocks of four-bit floats that share a power of two as their scale.
@@ -193,6 +194,10 @@ class Checkpoint(TensorFiles):
         for chunk in self.chunks(name):
             digest.update(chunk.ravel().view(np.uint8).data)
         return digest.hexdigest()
+
+    def only_mtp(self) -> Self:
+        self._drop("model.", HEAD)
+        return self
 
     def drop_prediction_layers(self, first: int) -> None:
         self._drop(_MTP)

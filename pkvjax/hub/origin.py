@@ -1,5 +1,6 @@
 """What a model remembers of its checkpoint, so that it can be saved."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -9,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
+from pkvjax.hub.atomic import stamps
+from pkvjax.hub.checkpoint import Checkpoint
 from pkvjax.hub.config import Config
 from pkvjax.hub.files import read_json
 from pkvjax.hub.generation_config import GENERATION_CONFIG, Suppressed, special_ids
@@ -128,6 +131,24 @@ class Origin:
 
     def __repr__(self) -> str:
         return f"Origin(config and tokenizer {self.digest[:8]})"
+
+
+class MTPSource(NamedTuple):
+    checkpoint: Checkpoint
+    folder: Path
+    stamps: Any  # from before it was read
+
+
+def find_mtp(origin: Origin, *folders: Path) -> MTPSource | None:
+    """Any checkpoint that has just the model's tensors for multi-token prediction."""
+    for folder in (
+        [*folders, *(place.folder for place in origin.known(Place))] if origin.mtp else ()
+    ):
+        before = stamps(folder)
+        with contextlib.suppress(OSError, ValueError):  # it is gone or damaged
+            if (checkpoint := Checkpoint(folder)).mtp_digests() == origin.mtp:
+                return MTPSource(checkpoint, folder, before)
+    return None
 
 
 def digest_of(content: bytes) -> str:

@@ -20,7 +20,6 @@ from pkvjax.hub.adapter import BASE_FINGERPRINT
 from pkvjax.hub.atomic import Content, replace_files, saving_into, stamps
 from pkvjax.hub.checkpoint import (
     DTYPE_CODES,
-    Checkpoint,
     TensorFiles,
     is_beyond_text_model,
     text_model_name,
@@ -37,7 +36,7 @@ from pkvjax.hub.files import (
     shard_names,
 )
 from pkvjax.hub.generation_config import GENERATION_CONFIG, special_ids
-from pkvjax.hub.origin import Origin, Place, digest_of
+from pkvjax.hub.origin import Origin, Place, digest_of, find_mtp
 from pkvjax.hub.text_files import files_in_effect, text_file_names, unlike
 
 _SHARD = re.compile(r"model(-v\d+)?-\d{5}-of-\d{5}\.safetensors")
@@ -72,7 +71,7 @@ def write_checkpoint(
                 f"{folder} holds an adapter, which loading would apply on top of the "
                 "saved weights. Save to another folder."
             )
-        old, mtp = _OldCheckpoint(folder), _find_mtp(origin, folder)
+        old, mtp = _OldCheckpoint(folder), _mtp_tensors(origin, folder)
         old.check_nothing_is_lost({tensor.name for tensor in mtp})
         text_files, stale, metadata = old.replace_text(origin, text_files)
         tensors = [*tensors, *mtp]
@@ -98,25 +97,17 @@ def write_checkpoint(
         )
 
 
-def _find_mtp(origin: Origin, folder: Path) -> list[Tensor]:
-    """The model's tensors for multi-token prediction, from any checkpoint that has just those."""
+def _mtp_tensors(origin: Origin, folder: Path) -> list[Tensor]:
+    if (found := find_mtp(origin, folder)) is None:
+        return []
+    checkpoint, source, before = found
 
-    def chunks(checkpoint: Checkpoint, source: Path, before: Any, name: str) -> Iterator[Any]:
+    def chunks(name: str) -> Iterator[Any]:
         yield from checkpoint.chunks(name)
         if not before.items() <= stamps(source).items():
             raise OSError(f"{source} was written to while {name} was copied from it. Save again")
 
-    folders = [folder, *(place.folder for place in origin.known(Place))] if origin.mtp else []
-    for source in folders:
-        before = stamps(source)
-        try:
-            if (checkpoint := Checkpoint(source)).mtp_digests() != origin.mtp:
-                continue
-        except (OSError, ValueError):  # it is gone or damaged
-            continue
-        read = functools.partial(chunks, checkpoint, source, before)
-        return [Tensor(x, *checkpoint.layout(x), functools.partial(read, x)) for x in origin.mtp]
-    return []
+    return [Tensor(x, *checkpoint.layout(x), functools.partial(chunks, x)) for x in origin.mtp]
 
 
 def write_adapter(

@@ -56,6 +56,9 @@ class EmbeddingAndHead(nnx.Module):
         operands = Operands(x, self._head(), self.norm.weight[...])
         return self.settings.logits(operands, self.norm.settings)
 
+    def logits_of_normed(self, x: Float[Array, "tokens hidden"]) -> Logits:
+        return self.settings.logits(Operands(x, self._head()))
+
     @jax.jit
     def logits_at(
         self, x: Float[Array, "tokens hidden"], last: Int[Array, " rows"]

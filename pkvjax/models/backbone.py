@@ -130,7 +130,8 @@ def run_layers(
 
     # Only these have a chance, and trying costs a trace.
     is_usual = all(isinstance(each.mlp, GatedMLP) and not each.spec.state for each in layers)
-    if may_chain and is_usual and len(x) <= _FEW_TOKENS and custom is None and model.mesh is None:
+    is_usual &= custom is None and model.mesh is None and not backend.batch_invariant
+    if may_chain and is_usual and len(x) <= _FEW_TOKENS:
         return as_chain(unrolled, x, cache)
     return unrolled(x, cache)
 

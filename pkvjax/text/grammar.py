@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Self
@@ -73,6 +74,15 @@ class Guide:
     def push(self, token: int) -> bool:
         """Returns whether the text is now whole, and can take nothing more."""
         return self.matcher.consume_token(token) and self.matcher.is_stopped()
+
+    def along(self, drafts: list[int]) -> list["Guide"]:
+        """Itself, and a copy after each of `drafts` up to the first that it does not allow."""
+        guides = [self]
+        for token in itertools.takewhile((0).__le__, drafts):
+            guides.append(Guide(guides[-1].matcher.deep_copy, self.compiler))
+            if not guides[-1].matcher.try_consume_tokens([token]):
+                return guides[:-1]
+        return guides
 
     @property
     def error(self) -> str:

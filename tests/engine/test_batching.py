@@ -12,7 +12,7 @@ from pkvjax.cache.kv_cache import usage
 from pkvjax.cache.sizes import TableSizes
 from pkvjax.engine import steps
 from pkvjax.engine.buckets import Buckets
-from pkvjax.engine.cost import Cost
+from pkvjax.engine.cost import Cost, Load
 from pkvjax.engine.scheduler import Scheduler
 from pkvjax.engine.sequence import Request, Sequence
 from tests.engine.insides import after_each_call, after_each_loop
@@ -233,8 +233,8 @@ def test_steps_suit_the_model(billions, in_experts, layers, loop_steps, step_tok
     sizes = {"num_weights": billions * 1e9, "weight_bytes": billions * 2e9, "token_bytes": 2**17}
     sizes |= {"expert_weights": in_experts * 1e9, "chosen": 8 / 128}
     cost = Cost.estimate(h100, None, num_layers=layers, has_kernels=True, **sizes)
-    assert cost.loop_steps(1, 500, 512) in loop_steps and cost.step_tokens == step_tokens
-    assert cost.loop_steps(256, 256 * 4096, 256 * 4096) == 1
+    assert cost.loop_steps(1, Load(1, 500, 512)) in loop_steps and cost.step_tokens == step_tokens
+    assert cost.loop_steps(256, Load(256, 256 * 4096, 256 * 4096)) == 1
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

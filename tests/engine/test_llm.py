@@ -15,7 +15,7 @@ from flax import nnx
 
 from pkvjax import LLM, CausalLM, Sampling
 from pkvjax.cache.host_table import HostTable
-from pkvjax.engine import sizing, steps
+from pkvjax.engine import changes, feeds, sizing
 from pkvjax.engine.runner import Runner
 from tests.engine.insides import after_each_call, models_in_steps
 from tests.engine.tiny_llm import (
@@ -97,7 +97,7 @@ def test_an_abandoned_stream_frees_its_pages(llm):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(Runner, "_run"), (Runner, "_draw"), (steps, "set_entries"), (steps, "read")]
+    [(Runner, "_run"), (Runner, "_draw"), (changes, "set_entries"), (feeds, "read")]
     + [(HostTable, name) for name in ("attach", "grow", "publish", "release")],
 )
 def test_an_interrupt_leaves_it_usable(llm, model, monkeypatch, owner, name):

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from pkvjax import LLM, Sampling
 from pkvjax.cache import capacity
 from pkvjax.cache.kv_cache import usage
-from pkvjax.engine import sizing, steps
+from pkvjax.engine import changes, sizing
 from tests.decoding.recurrent_toy import VOCAB, recurrent_toy, text
 from tests.engine.tiny_llm import check_idle
 from tests.engine.toy_llm import drain
@@ -193,7 +193,7 @@ def test_batches_of_copies_give_what_the_copies_give_in_order():
         found, wanted = np.arange(slots), np.arange(slots)
         for source, target in copies:
             wanted[target] = wanted[source]
-        for pairs in steps.in_batches(copies):
+        for pairs in changes.in_batches(copies):
             sources, targets = pairs[:, pairs[0] >= 0]
             found[targets] = found[sources]
             sizes.add(pairs.shape)

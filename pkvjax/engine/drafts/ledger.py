@@ -1,0 +1,103 @@
+"""When to draft, and how much.
+
+Drafting has a credit, in the seconds of the cost model. A step with drafts is charged what it takes
+beyond a plain one, and each token that it gains is paid back. The credit also grows by a small
+share of all plain steps, which pays for trying again. So drafts that are never accepted cost that
+share, and little more.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost, Load
+
+_SHARE = 0.01
+_FIRST_CREDIT, _MOST_CREDIT = 4, 48  # in plain steps
+_FIRST_TRIES = 2  # steps with drafts, whatever they cost
+_MEMORY = 0.9  # what each dispatch leaves of the counts before it
+_MOST_ROWS = 64  # with more, arithmetic is the limit, and logits take much memory
+# Up to this many tokens, a step costs little more than reading the weights.
+_CHEAP_TOKENS = 64
+USUAL_DRAFTS, MOST_LOOKED_UP, MAX_DRAFTS = 3, 7, 15
+
+
+class Terms(NamedTuple):
+    """What drafting costs one `LLM`."""
+
+    model: Cost
+    drafter: Cost | None  # of a network's pass
+    catches_up: bool  # on tokens for which it did not run
+    asked: int | None  # `num_draft_tokens`
+    step_tokens: int
+
+    def most(self, rows: int) -> int:
+        """The drafts for each row that a step of this size has room for."""
+        cheap = min(max(_CHEAP_TOKENS // rows - 1, USUAL_DRAFTS), MOST_LOOKED_UP)
+        wanted = self.asked or (USUAL_DRAFTS if self.drafter else cheap)
+        return min(wanted, self.step_tokens // rows - 1) if rows <= _MOST_ROWS else 0
+
+
+class Offer(NamedTuple):
+    """Steps with drafts, for one dispatch."""
+
+    steps: int
+    drafts: int  # for each row in each
+    price: float  # of each
+
+
+@dataclasses.dataclass
+class Ledger:
+    """It goes by counts alone, so every process of a mesh decides alike."""
+
+    terms: Terms
+    num_unsettled: int = 0  # dispatches
+    _credit: float | None = None
+    _token_worth: float = 0.0
+    _accepted: float = 2.0
+    _rejected: float = 1.0
+
+    def offer(self, size: int, load: Load, *, missed: int, remaining: int) -> Offer | None:
+        """For a step of `size` rows, with the tokens that the drafter missed and that remain."""
+        (model, drafter, catches_up, asked, _), most = self.terms, self.terms.most(size)
+        plain = model.decode_seconds(size, load)
+        checking = model.decode_seconds(size, load, most) - plain
+        self._token_worth = plain / load.rows
+        catching_up = missed * drafter.token if drafter and catches_up else 0.0
+        if checking >= most * plain or catching_up > remaining * self._token_worth:
+            return None
+        one_pass = drafter.decode_seconds(size, load) if drafter else 0.0
+        chance = self._accepted / (self._accepted + self._rejected)
+
+        def price(drafts: int) -> float:
+            return checking + (drafts + catches_up * chance**drafts) * one_pass
+
+        def rate(drafts: int) -> float:
+            return sum(chance**n for n in range(drafts + 1)) / (plain + price(drafts))
+
+        drafts = most if asked else max(range(most, 0, -1), key=rate)
+        # Whoever asks for a number knows the drafter better than the cost model does.
+        own = min(price(drafts), drafts / 2 * plain) if asked else price(drafts)
+        if self._credit is None:
+            self._credit = max(_FIRST_CREDIT * plain, (_FIRST_TRIES + 0.5) * own)
+        self._credit = min(self._credit, _MOST_CREDIT * plain)
+        steps = min(model.loop_steps(size, load), MAX_LOOP_STEPS // (most + 1))
+        # Half is kept for the next dispatch, which is planned before this one's counts are in.
+        steps = min(steps, int(self._credit / own + 1) // 2)
+        return Offer(steps, drafts, own) if steps > 0 else None
+
+    def take(self, offer: Offer) -> None:
+        assert self._credit is not None
+        self._credit -= offer.steps * offer.price
+        self.num_unsettled += 1
+
+    def save(self, plain_steps: int, rows: int) -> None:
+        if self._credit is not None:
+            self._credit += _SHARE * plain_steps * rows * self._token_worth
+
+    def settle(self, accepted: int, rejected: int) -> None:
+        """With a dispatch's counts. Of a row's wrong drafts in a step, one is `rejected`."""
+        if self.num_unsettled and self._credit is not None:
+            self._credit += accepted * self._token_worth
+            self._accepted = _MEMORY * self._accepted + accepted
+            self._rejected = _MEMORY * self._rejected + rejected
+            self.num_unsettled -= 1
