@@ -36,7 +36,7 @@ MODELS = {
 }
 
 # Nothing is downloaded, reported or found compiled, and DeepGEMM need not be installed.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     "VLLM_NO_USAGE_STATS": "1",
@@ -52,7 +52,7 @@ _ENVIRONMENT = {
 Run = Callable[..., tuple[list[list[int]], float]]
 
 
-def start_pkvjax(config: dict[str, Any], batch_invariant: bool = False) -> Run:
+def start_pkvjax(config: dict[str, Any], batch_invariant: bool = False, draft: Any = None) -> Run:
     import pkvjax
     from benchmarks.experts import random_mixture
 
@@ -61,7 +61,7 @@ def start_pkvjax(config: dict[str, Any], batch_invariant: bool = False) -> Run:
         # Its weights alone are more than the three quarters of a card that JAX takes.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
         make = random_mixture
-    llm = pkvjax.LLM(make(config, batch_invariant=batch_invariant))
+    llm = pkvjax.LLM(make(config, batch_invariant=batch_invariant), draft=draft)
 
     def run(prompts: list[list[int]], new: list[int], n: int, **sampling: Any) -> Any:
         options = {"n": n, "top_logprobs": sampling.pop("top_logprobs", 0)}
@@ -122,7 +122,7 @@ def time_job(run: Run, model: str, name: str, *, is_warm_up: bool) -> tuple[floa
 
 def measure(engine: str, model: str, jobs: list[str]) -> dict[str, float]:
     """The seconds of the engine's start, and its tokens a second in each job."""
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(ENVIRONMENT)
     begin = time.perf_counter()
     # These load on first use. Where torch is installed, transformers imports it for either engine.
     for module, name in ((_PACKAGES[engine], "LLM"), ("transformers", "LlamaConfig")):

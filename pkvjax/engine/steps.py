@@ -132,15 +132,19 @@ class _Step(NamedTuple):
         tokens = drawings.history, feeds.known, lengths
         return Rows(feeds.ids, self.tables[0], *tokens, counts, self.shape.drafts, choose)
 
-    def propose(self, rows: Rows, notes: Notes) -> tuple[Drafts, Notes]:
-        """No more drafts than a row could use, and only tokens of the vocabulary."""
-        assert self.drafter is not None
-        settings, spec = self.feeds.settings, self.drafter.spec
+    def usable(self, rows: Rows) -> Int[Array, " rows"]:
+        """How many of the drafts that are wanted each row has room for."""
+        settings, spec = self.feeds.settings, self.drafter and self.drafter.spec
         room = settings.prompt_lens + settings.max_new_tokens - rows.lengths - 2
         if self.cache_shape.layout.recurrent or (spec and spec.recurrent_layers):
             # A state cannot be cut back past its checkpoint, which moves at the end of a chunk.
             room = jnp.minimum(room, CHUNK - 2 - rows.lengths % CHUNK)
-        counts = jnp.maximum(jnp.minimum(rows.counts, room), 0)
+        return jnp.maximum(jnp.minimum(rows.counts, room), 0)
+
+    def propose(self, rows: Rows, notes: Notes) -> tuple[Drafts, Notes]:
+        """The drafter's guesses, up to the first that is no token of the vocabulary."""
+        assert self.drafter is not None
+        counts = self.usable(rows)
         drafts, notes = self.drafter.propose(self.model, notes, rows._replace(counts=counts))
         is_token = (drafts >= 0) & (drafts < self.cache_shape.vocab_size)
         counts = jnp.minimum(counts, batched_sampling.leading(is_token))

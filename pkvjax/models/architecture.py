@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from pallas_kernels import why_no_delta_rule
+from pallas_kernels import grouped_alignment, why_no_delta_rule
 from pkvjax.attention.invariance import check_kernels, refuse
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.checkpoint import Checkpoint
@@ -93,8 +93,6 @@ class Architecture:
         """Refuses a model that cannot be batch-invariant."""
         if mesh is not None:
             refuse("there is a mesh, and a sum over devices takes its order from the batch's size")
-        if self.router is not None:
-            refuse(f"{self.class_name} is a mixture of experts, whose router only XLA runs")
         for layer in self.layers:
             if isinstance(mixer := layer.mixer, DeltaRuleSettings):
                 refuse(why_no_delta_rule(mixer.k_dim, mixer.v_dim))
@@ -103,6 +101,19 @@ class Architecture:
             if layer.input_size or layer.has_gain or mixer.kv_parts != 2:
                 refuse(f"the layers of {self.class_name} have parts that only XLA runs")
             check_kernels(self.backend.implementation, layer.spec.head_dim, layer.spec.latent_dim)
+        for mlp in (x.mlp for x in self.layers if isinstance(x.mlp, MixtureSettings)):
+            if mlp.router.scoring == "sigmoid":
+                refuse(f"the router of {self.class_name} is float32, which only XLA runs")
+            if (
+                grouped_alignment(
+                    1, jax.ShapeDtypeStruct((1, mlp.width, self.hidden_size), jnp.bfloat16)
+                )
+                is None
+            ):
+                refuse(
+                    "the kernels for experts take sizes that are multiples of 16 from 64 on, not "
+                    f"{self.hidden_size} and {mlp.width}"
+                )
 
 
 def build(architecture: Architecture, mesh: Mesh | None) -> tuple[EmbeddingAndHead, nnx.List]:

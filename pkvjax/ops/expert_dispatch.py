@@ -23,7 +23,7 @@ def arrange(experts: Experts, matrices: Matrix, backend: Backend) -> "ByExpert |
     """The order of rows in which matrices like these are multiplied fastest."""
     count, alignment = len(matrices.values), None
     is_few = len(experts) == 1 or experts.size * _EXPERTS_TO_A_CHOICE <= count
-    if is_few and jax.default_backend() == "gpu":
+    if is_few and jax.default_backend() == "gpu" and not backend.batch_invariant:
         return ByToken(experts, backend)
     if backend.allows_kernels(experts, matrices):
         alignment = pallas_kernels.grouped_alignment(experts.size, matrices.dense())

@@ -30,7 +30,12 @@ def grouped_matmul(
     x: Routed, matrices: Matrix, groups: Groups, backend: Backend, activation: Activation | None
 ) -> Routed:
     """`x[row] @ matrices[group].T`, gated as in `epilogue`."""
-    return _grouped_matmul(backend, activation, *varying_alike((x, matrices.dense(), groups)))
+    operands = varying_alike((x, matrices.dense(), groups))
+    if backend.batch_invariant and activation is not None:
+        # Under `grad` the gate comes after the rounding, so it must always.
+        gate = functools.partial(epilogue, activation=activation)
+        return backend.elementwise(gate, _grouped_matmul(backend, None, *operands))
+    return _grouped_matmul(backend, activation, *operands)
 
 
 def _multiply(

@@ -1,4 +1,4 @@
-"""Sums over the vocabulary, as the sampler and the scorer both take them.
+"""Sums over the vocabulary and over experts, as the sampler and the scorer both take them.
 
 XLA chooses the order of a sum by the shape of the whole batch. With `order_free` the terms are
 added as integers, so that every order gives the same bits.
@@ -46,6 +46,15 @@ def several_row_sums(weights: list[Groups], order_free: bool) -> Float32[Array, 
     zeros, add = [jnp.float32(0)] * len(weights), functools.partial(jax.tree.map, jnp.add)
     sums = jax.lax.optimization_barrier(jax.lax.reduce(weights, zeros, add, [2]))
     return jnp.stack(jax.lax.reduce(sums, zeros, add, [1]))
+
+
+def sum_of_few(
+    terms: Float32[Array, "rows few ..."], order_free: bool
+) -> Float32[Array, "rows ..."]:
+    """With `order_free` these are added one after another, which XLA leaves as it is."""
+    return (
+        functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if order_free else terms.sum(axis=1)
+    )
 
 
 def logsumexp(logits: Float32[Array, "rows vocab"], order_free: bool) -> Float32[Array, " rows"]:

@@ -10,12 +10,14 @@ import pytest
 from flax import nnx
 from jax.tree_util import Partial
 
-from pkvjax import LLM, CacheSpec, Grammar, Sampling
+from pkvjax import LLM, CacheSpec, CausalLM, Grammar, Sampling
+from pkvjax.engine.drafts import ledger
 from tests.decoding.deep_toy import HYBRID, deep_toy, unstacked
 from tests.decoding.toy import DIM, VOCAB, FlaxToy
 from tests.engine.tiny_llm import check_idle, engine, trained
 from tests.engine.toy_llm import MODEL, SIZES, add_bias, drain
 from tests.marks import exhaustive
+from tests.models.tiny import HYBRID_CONFIG
 
 ACTIONS = {
     "submit": 14,
@@ -139,13 +141,24 @@ GRAMMARS = [None, None, Grammar.regex("[a-z]{2,12}"), Grammar.choice(["é", "no"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "replicas"), [(0, 2), exhaustive(1, 1), exhaustive(2, 3)])
-def test_so_it_does_with_coroutines_adapters_grammars_and_replicas(folder, model, seed, replicas):
+@pytest.mark.parametrize(
+    ("seed", "replicas", "draft"),
+    [(0, 2, "ngram"), (3, 1, "mtp"), exhaustive(1, 2, "model"), exhaustive(2, 3, None)],
+)
+def test_so_it_does_with_coroutines_adapters_grammars_replicas_and_drafts(
+    folder, model, monkeypatch, seed, replicas, draft
+):
+    monkeypatch.setattr(ledger, "_SHARE", 2)  # so that steps with and without drafts take turns
+    if draft == "mtp":
+        model = CausalLM.from_config(
+            HYBRID_CONFIG | {"vocab_size": 258, "mtp_num_hidden_layers": 1}
+        )
     rng, policy = np.random.default_rng(seed), trained(model, 2, seed=0)
     sources = [trained(model, 2 + i % 2, seed=1 + i) for i in range(4)]
     sizes = {"tokenizer": folder, "max_adapters": 2, "num_pages": 16, "max_seq_len": 60}
     alone = engine(policy, **sizes, prefix_caching=False)
-    llm = engine(policy, **sizes, devices=jax.devices()[:replicas])
+    drafts = {"draft": model if draft == "model" else draft, "num_draft_tokens": draft and 3}
+    llm = engine(policy, **sizes, **drafts, devices=jax.devices()[:replicas])
     submitted, tasks, seen = {}, {}, Counter()
 
     def add_adapter(name):
@@ -194,6 +207,7 @@ def test_so_it_does_with_coroutines_adapters_grammars_and_replicas(folder, model
         for action in rng.choice(list(FEATURES), 250, p=np.array([*FEATURES.values()]) / 100):
             seen[action] += bool(submitted)
             await act(action)
+            seen["accepted"] += llm.stats.accepted_tokens
         await asyncio.wait(tasks)
 
     asyncio.run(main())
@@ -205,3 +219,4 @@ def test_so_it_does_with_coroutines_adapters_grammars_and_replicas(folder, model
         assert_same(result, submitted.pop(id_))
     check_idle(llm)
     assert not submitted and len(finished) > 0 and all(map(seen.get, FEATURES))
+    assert seen["accepted"] > 0 or draft is None

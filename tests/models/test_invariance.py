@@ -1,5 +1,6 @@
 """With `batch_invariant=True`, the sampler and the trainer compute the same bits."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,14 +9,14 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from benchmarks.shapes import LLAMA_3_8B, QWEN3_600M
+from benchmarks.shapes import LLAMA_3_8B, QWEN3_30B_A3B, QWEN3_600M
 from pkvjax import LLM, CausalLM, Sampling, generate
 from pkvjax.ops.backend import Backend
 from pkvjax.ops.matmul import Operands, matmul
 from pkvjax.ops.matrix import Matrix
 from pkvjax.ops.norm import Norm
 from tests.kernels.backends import H100, HOPPER, kernel_backend, needs_kernels, pretend
-from tests.marks import exhaustive
+from tests.marks import exhaustive, quick_only
 from tests.models import tiny
 from tests.models.driving import new_cache, teacher_forced
 from tests.ops.test_matmul import check, exact
@@ -24,11 +25,9 @@ pytestmark = needs_kernels
 
 BF16 = jnp.bfloat16
 REFUSED = {"gemma4": "only XLA runs", "gemma4-e": "only XLA runs", "youtu": "latent"}
-REFUSED |= dict.fromkeys(("qwen3-moe", "gpt-oss", "deepseek-v3"), "mixture of experts")
-REFUSED |= {
-    name: "k_dim and a v_dim of 128" if name == "qwen3.5" else "experts" for name in tiny.HYBRIDS
-}
+REFUSED |= {"deepseek-v3": "latent"} | dict.fromkeys(tiny.HYBRIDS, "k_dim and a v_dim of 128")
 HYBRID = tiny.HYBRID_CONFIG | tiny.KERNELS_HEADS
+MIXTURES = ["qwen3-moe-mixed", "gpt-oss", "hybrid-moe"]
 FAMILIES = [name for name in tiny.references() if not name.startswith(tuple(REFUSED))]
 
 
@@ -44,7 +43,9 @@ def assert_same_bits(found, want):
 
 
 def tiny_model(family, **options):
-    config = HYBRID if family == "hybrid" else tiny.references()[family]["config"]
+    configs = {name: case["config"] for name, case in tiny.references().items()}
+    configs |= {"hybrid": HYBRID, "hybrid-moe": configs["qwen3.5-moe"] | tiny.KERNELS_HEADS}
+    config = configs[family]
     return CausalLM.from_config(config, **{"dtype": BF16, "batch_invariant": True} | options)
 
 
@@ -113,6 +114,7 @@ def check_scores(model, prompts, samples, logprobs):
     [
         *(pytest.param("hopper", family, marks=pytest.mark.gpu) for family in FAMILIES),
         exhaustive("interpret", "gemma2"),
+        exhaustive("interpret", "gpt-oss"),
     ],
     indirect=["kernels"],
 )
@@ -146,7 +148,11 @@ def _load(name, request):
         return CausalLM.from_pretrained(folder, dtype=BF16, batch_invariant=True)
     if name == "lora":
         return with_trained_lora(_load("qwen3-0.6b", request))
-    config = {"qwen3-0.6b": QWEN3_600M, "llama-3-8b": LLAMA_3_8B}.get(name, tiny.WIDE_HYBRID)
+    hybrid = tiny.WIDE_HYBRID | {"mtp_num_hidden_layers": 1}
+    experts = {"model_type": "qwen3_5_moe_text", "architectures": None, "hidden_size": 2048}
+    experts |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+    configs = {"qwen3-0.6b": QWEN3_600M, "llama-3-8b": LLAMA_3_8B, "mixture": QWEN3_30B_A3B}
+    config = (configs | {"hybrid": hybrid, "hybrid-moe": hybrid | experts})[name]
     config = config | {"num_hidden_layers": 2}
     return CausalLM.from_config(config, dtype=BF16, batch_invariant=True)
 
@@ -154,7 +160,15 @@ def _load(name, request):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "name",
-    [pytest.param("smollm2", marks=pytest.mark.hub), "qwen3-0.6b", "llama-3-8b", "lora", "hybrid"],
+    [
+        pytest.param("smollm2", marks=pytest.mark.hub),
+        "qwen3-0.6b",
+        "llama-3-8b",
+        "lora",
+        "hybrid",
+        "mixture",
+        "hybrid-moe",
+    ],
 )
 def test_a_sample_has_the_same_bits_however_it_is_run(kernels, name, request):
     model, rng = _load(name, request), np.random.default_rng(0)
@@ -184,6 +198,28 @@ def test_a_sample_has_the_same_bits_however_it_is_run(kernels, name, request):
     assert_same_bits(out[1][0], greedy.logprobs)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "draft"), [("qwen3-0.6b", "model"), ("mixture", "ngram"), ("hybrid-moe", "mtp")]
+)
+def test_a_sample_has_the_same_bits_with_drafts(kernels, name, draft, request):
+    model, rng = _load(name, request), np.random.default_rng(0)
+    prompts = [rng.integers(100, 9000, n).tolist() for n in (1, 40, 130)]
+    options = {"max_new_tokens": 70, "eos_ids": (), "top_logprobs": 2, "seed": 0}
+    options["sampling"] = [
+        Sampling(2.0),
+        Sampling(1.0, top_p=0.95, frequency_penalty=0.1),
+        Sampling(),
+    ]
+    make = functools.partial(LLM, model, max_seq_len=256, num_pages=64, max_batch_tokens=256)
+    want = make().generate(prompts, **options)
+    llm = make(draft=model if draft == "model" else draft, num_draft_tokens=3)
+    for _ in range(2):
+        for ours, theirs in zip(llm.generate(prompts, **options), want, strict=True):
+            assert ours == dataclasses.replace(theirs, num_cached_tokens=ours.num_cached_tokens)
+    assert llm.stats.accepted_tokens > 0
+
+
 def _float_sums(jaxpr):
     """The matmuls and sums of floats that are left to XLA, which chooses their order."""
     for equation in jaxpr.eqns:
@@ -197,7 +233,8 @@ def _float_sums(jaxpr):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "phi3-longrope", "olmo3", pytest.param("hybrid", marks=pytest.mark.slow)]
+    "family",
+    quick_only(["qwen3", "olmo3"], ["qwen3", "olmo3", "phi3-longrope", "hybrid", *MIXTURES]),
 )
 def test_no_sum_of_floats_is_left_to_xla(family):
     def job(model):
@@ -222,6 +259,9 @@ def test_what_cannot_keep_the_promise_says_why(tmp_path):
         for family, reason in REFUSED.items():
             with refused(reason):
                 tiny_model(family)
+        with refused("multiples of 16 from 64 on, not 96 and 40"):
+            narrow = tiny.references()["qwen3-moe"]["config"] | {"moe_intermediate_size": 40}
+            CausalLM.from_config(narrow, dtype=BF16, batch_invariant=True)
         with refused("mesh"):
             tiny_model("llama3", mesh=jax.sharding.Mesh(jax.devices("cpu")[:2], "model"))
         with refused("'xla'"):

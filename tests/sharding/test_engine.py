@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from pkvjax import LLM, CausalLM
 from tests.engine.tiny_llm import check_idle, compilations, tokens_of
+from tests.marks import exhaustive
 from tests.sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -94,3 +95,16 @@ def test_two_processes(checkpoint, expected, tmp_path):
             "both learn of a failed save": True,
         }
     np.testing.assert_equal(*(load_file(f / "model.safetensors") for f in (tmp_path, checkpoint)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "draft"), [(EXPLICIT, "model"), exhaustive(AUTO, "ngram")])
+def test_drafts_on_a_mesh(checkpoint, expected, kind, draft):
+    drafts = {"draft": checkpoint if draft == "model" else draft, "num_draft_tokens": 2}
+    llm = LLM(
+        checkpoint, mesh=cpu_mesh(kind, model=2), **SIZES | {"max_batch_tokens": 32}, **drafts
+    )
+    for _ in range(2):
+        assert tokens_of(llm.generate(TEXTS, **ENDS)) == expected
+    assert llm.stats.accepted_tokens > 0
+    check_idle(llm)

@@ -1,7 +1,8 @@
 """Mixtures of experts, which take the place of a layer's MLP."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,11 @@ from pkvjax.layers.mlp import GatedMLP, MLPSettings
 from pkvjax.layers.moe.router import Choice, Router, RouterSettings
 from pkvjax.layers.weights import Stack, Weight
 from pkvjax.ops.expert_dispatch import arrange
-from pkvjax.ops.matmul import (
-    ACTIVATIONS,
-)
+from pkvjax.ops.matmul import ACTIVATIONS
 from pkvjax.ops.matrix import take_rows
+from pkvjax.ops.sums import sum_of_few
+
+_ByChoice = Float[Array, "tokens top_k hidden"]
 
 
 class ClampedGate(NamedTuple):
@@ -82,29 +84,45 @@ class Experts(nnx.Module):
         self, x: Hidden, context: Context, choice: Choice, shared: Hidden | None = None
     ) -> Hidden:
         """The weighted sum of the chosen experts, and of this device's part of a `shared` one."""
-        y = self._weighted_sum(x, context, choice) if len(x) else jnp.zeros(x.shape, jnp.float32)
-        y = (y if shared is None else y + shared.astype(jnp.float32)).astype(x.dtype)
-        y = context.summed(y)
+        backend, shape = context.backend, (*choice.experts.shape, x.shape[1])
+        weigh = functools.partial(_weighted, backend.batch_invariant)
+
+        def total(results: Array, weights: Array, shared: Array | None) -> Hidden:
+            y = weigh(results, weights)
+            return (y if shared is None else y + shared.astype(jnp.float32)).astype(x.dtype)
+
+        def with_bias(y: Hidden, biases: Array, weights: Array) -> Hidden:
+            return y + weigh(biases, weights).astype(y.dtype)
+
+        results = self._results(x, context, choice) if len(x) else jnp.zeros(shape, x.dtype)
+        y = context.summed(backend.elementwise(total, results, choice.weights, shared))
         if self.down.bias is None:
             return y
-        return y + _weighted(take_rows(self.down.bias[...], choice.experts), choice).astype(y.dtype)
+        biases = take_rows(self.down.bias[...], choice.experts)
+        return backend.elementwise(with_bias, y, biases, choice.weights)
 
-    def _weighted_sum(self, x: Hidden, context: Context, choice: Choice) -> Hidden:
-        settings = self.settings
+    def _results(self, x: Hidden, context: Context, choice: Choice) -> _ByChoice:
+        settings, backend = self.settings, context.backend
         gate_up, down = matrix_of(self.gate_up.weight), matrix_of(self.down.weight)
         # Before the tokens are repeated, so that the devices sum a smaller gradient.
-        x, choice = varying_alike((x.astype(gate_up.dtype), choice), gate_up)
-        rows = arrange(choice.experts, down, context.backend)
-        if settings.clamped_gate is None or self.gate_up.bias is None:
+        x, experts = varying_alike((x.astype(gate_up.dtype), choice.experts), gate_up)
+        rows = arrange(experts, down, backend)
+        if (clamp := settings.clamped_gate) is None or self.gate_up.bias is None:
             gated = rows.multiply(rows.dispatch(x), gate_up, ACTIVATIONS[settings.activation])
         else:
-            pairs = rows.add_bias(rows.multiply(rows.dispatch(x), gate_up), self.gate_up.bias[...])
-            gated = _clamped_gate(pairs, settings.clamped_gate)
-        return _weighted(rows.collect(rows.multiply(gated, down)), choice)
+
+            def gate(pairs: Array, biases: Array, rows: Any) -> Array:
+                return _clamped_gate(rows.add_bias(pairs, biases), clamp)
+
+            pairs = rows.multiply(rows.dispatch(x), gate_up)
+            gated = backend.elementwise(gate, pairs, self.gate_up.bias[...], rows)
+        return rows.collect(rows.multiply(gated, down))
 
 
-def _weighted(values: Float[Array, "tokens top_k hidden"], choice: Choice) -> Hidden:
-    return (values.astype(jnp.float32) * choice.weights[:, :, None]).sum(axis=1)
+def _weighted(order_free: bool, values: _ByChoice, weights: Float[Array, "tokens top_k"]) -> Hidden:
+    if order_free:  # the products are then exact, and so the same whether or not they are fused
+        weights = jax.lax.reduce_precision(weights, 8, 15)
+    return sum_of_few(values.astype(jnp.float32) * weights[:, :, None], order_free)
 
 
 def _clamped_gate(y: Float[Array, "rows pairs"], settings: ClampedGate) -> Array:
@@ -126,12 +144,16 @@ class Mixture(nnx.Module):
         self.shared_gate = gate if settings.shared_gate else None
 
     def __call__(self, x: Hidden, context: Context, *, norm: RMSNorm, residual: Hidden) -> Hidden:
-        x, own = norm(x, context), dataclasses.replace(context, over=())
+        x, own, backend = norm(x, context), dataclasses.replace(context, over=()), context.backend
         shared = None if self.shared is None else self.shared(x, own, norm=None)
         if shared is not None and self.shared_gate is not None:
-            gate = jax.nn.sigmoid(project(self.shared_gate, x, own).astype(jnp.float32))
-            shared = shared.astype(jnp.float32) * gate
-        return residual + self.experts(x, context, self.router(x), shared)
+            shared = backend.elementwise(_gated, shared, project(self.shared_gate, x, own))
+        mixed = self.experts(x, context, self.router(x, backend), shared)
+        return backend.elementwise(jnp.add, residual, mixed)
+
+
+def _gated(y: Hidden, gate: Float[Array, "tokens 1"]) -> Hidden:
+    return y.astype(jnp.float32) * jax.nn.sigmoid(gate.astype(jnp.float32))
 
 
 class MixtureBesideMLP(nnx.Module):

@@ -1,6 +1,7 @@
 """The router, which chooses each token's experts and their weights in its output."""
 
 import dataclasses
+import functools
 from typing import Literal, NamedTuple
 
 import jax
@@ -8,13 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
-from pkvjax.layers.linear import (
-    matrix_of,
-    parameter,
-)
+from pkvjax.layers.linear import matrix_of, parameter
 from pkvjax.layers.weights import Float32Buffer, Float32Param, Weight
+from pkvjax.ops.backend import XLA, Backend
 from pkvjax.ops.matmul import Operands, matmul
 from pkvjax.ops.norm import Norm, rms_norm
+from pkvjax.ops.sums import sum_of_few
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,35 +57,45 @@ class Router(nnx.Module):
         balance = Weight((f"{name}.e_score_correction_bias",), experts, float32=True)
         self.choice_bias = Float32Buffer(balance) if is_balanced else None
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Choice:
+    def __call__(self, x: Float[Array, "tokens hidden"], backend: Backend = XLA) -> Choice:
         settings = self.settings
-        logits = merits = self._logits(x)
+        logits = merits = self._logits(x, backend)
         if self.choice_bias is not None:
             merits = self._in_best_groups(jax.nn.sigmoid(logits) + _float32(self.choice_bias)[None])
         shape = len(x), settings.top_k, settings.num_experts
         place, expert = (jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
         experts = jnp.where(_ranks(merits)[:, None] == place, expert, 0).sum(2, dtype=jnp.int32)
-        weights = self._weights(jnp.take_along_axis(logits, experts, 1, mode="clip"), logits)
+        chosen = jnp.take_along_axis(logits, experts, 1, mode="clip")
+        weigh = functools.partial(self._weights, backend.batch_invariant)
+        weights = backend.elementwise(weigh, chosen, logits)
         if self.expert_gains is not None:
             weights *= jnp.take(_float32(self.expert_gains), experts, mode="clip")
         return Choice(experts, weights * settings.gain)
 
-    def _weights(self, chosen: Float32[Array, "tokens top_k"], logits: Array) -> Array:
+    def _weights(
+        self, order_free: bool, chosen: Float32[Array, "tokens top_k"], logits: Array
+    ) -> Array:
         if self.settings.scoring == "sigmoid":
             weights = jax.nn.sigmoid(chosen)
         elif self.settings.normalise:
             weights = jnp.exp(chosen - chosen[:, :1])  # the first is the largest
         else:
-            weights = jnp.exp(chosen - jax.nn.logsumexp(logits, axis=1, keepdims=True))
+            best = chosen[:, :1]
+            total = sum_of_few(jnp.exp(logits - best), order_free)
+            weights = jnp.exp(chosen - best) / total[:, None]
         if self.settings.normalise:
-            return weights / (weights.sum(axis=1, keepdims=True) + 1e-20)
+            return weights / (sum_of_few(weights, order_free)[:, None] + 1e-20)
         return weights
 
-    def _logits(self, x: Float[Array, "tokens hidden"]) -> Float32[Array, "tokens experts"]:
+    def _logits(self, x: Array, backend: Backend) -> Float32[Array, "tokens experts"]:
         if self.norm_gain is not None and self.settings.norm is not None:
             x = rms_norm(x, _float32(self.norm_gain) * x.shape[1] ** -0.5, self.settings.norm)
-        logits = matmul(Operands(x, matrix_of(self.weight)), dtype=jnp.float32)
-        return logits if self.bias is None else logits + _float32(self.bias)[None]
+        logits = matmul(Operands(x, matrix_of(self.weight)), backend, dtype=jnp.float32)
+        if self.bias is None:
+            return logits
+        return backend.elementwise(
+            lambda y, bias: y + bias.astype(y.dtype)[None], logits, self.bias[...]
+        )
 
     def _in_best_groups(self, merits: Float32[Array, "tokens experts"]) -> Array:
         """Rules out the other groups of experts. A group is as good as its two best together."""
