@@ -3,8 +3,8 @@
 `steps` times a step that checks three drafts for each row against a plain one, with random weights
 and 1,024 tokens of context. The drafts are made, and then replaced by a token that is never drawn.
 `useless` runs three jobs with such drafts, of which the engine makes as many as it sees fit.
-`editing` has a real model correct the spelling in paragraphs of Python's own help, greedily. It times vLLM and
-its lookup too, if that is installed. Compiling is in no time.
+`editing` has a real model correct the spelling in paragraphs of Python's own help, greedily. It
+times vLLM and its lookup too, if that is installed. Compiling is in no time.
 """
 
 import argparse
