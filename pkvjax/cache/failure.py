@@ -31,6 +31,7 @@ class Reason(enum.IntEnum):
     BAD_PROMPT = 12
     PAST_CHECKPOINT = 13
     STATE_RAN_TWICE = 14
+    PAST_ORIGINAL = 15
 
 
 # Why no token could be chosen from a row's logits.
@@ -80,6 +81,11 @@ _ERRORS = {
         ValueError,
         "a row has had {} tokens, counting those evicted, but the model's RoPE is supported only "
         "up to {}. Release the row and start it again.",
+    ),
+    Reason.PAST_ORIGINAL: (
+        ValueError,
+        "a row has grown to {} tokens, but its keys were made for longrope's original context of "
+        "{}. Release the row and feed more than that many at once, or use LLM, which does so.",
     ),
     Reason.BAD_PROMPT: (
         ValueError,

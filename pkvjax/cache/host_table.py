@@ -176,7 +176,7 @@ class HostTable:
         arrays: dict[str, Any] = {
             "block_tables": block_tables,
             "lengths": lengths,
-            "counts": Counts(*np.stack([lengths, lengths, 0 * lengths, 0 * lengths])),
+            "counts": Counts(*np.stack([lengths, lengths, *[0 * lengths] * 3])),
             "free": free,
             "num_free": np.array(self.num_free, np.int32),
             "keys": np.zeros((sizes.num_pages, KEY_WORDS), np.uint32),

@@ -471,6 +471,32 @@ def with_position_limit(cache: KVCache, limit: int) -> KVCache:
     return noting(cache, failure)
 
 
+def planning(cache: KVCache, lengths: Int[Array, " rows"]) -> KVCache:
+    """Notes that the rows are to reach at least these lengths."""
+    counts = cache._table.counts
+    counts = counts._replace(planned=jnp.maximum(counts.planned, lengths))
+    return replace(cache, _tables=all_tables.with_counts(cache._tables, counts))
+
+
+def planned_for(cache: KVCache, batch: Batch, original: int) -> tuple[KVCache, Array]:
+    """For longrope, each row's planned length. One that starts short must stay so."""
+    lengths = batch.kv_lens + num_evicted(cache)
+    cache = planning(cache, jnp.where(lengths == batch.q_lens, lengths, 0))
+    planned = cache._table.counts.planned
+    longest = jnp.where((planned <= original) & (batch.q_lens > 0), lengths, 0).max()
+    raise_failure(
+        failure := failure_if(longest > original, Reason.PAST_ORIGINAL, longest, original)
+    )
+    return noting(cache, failure), planned
+
+
+def withholding(cache: KVCache, rows: Bool[Array, " rows"]) -> KVCache:
+    """Keeps those rows' keys from being published, even under a salt."""
+    counts = cache._table.counts
+    counts = counts._replace(publishable=jnp.where(rows, 0, counts.publishable))
+    return replace(cache, _tables=all_tables.with_counts(cache._tables, counts))
+
+
 def usage(cache: KVCache, table: int = 0) -> capacity.Usage:
     """The state of every page of a table, for display."""
     return capacity.Usage.of(cache._tables[table])

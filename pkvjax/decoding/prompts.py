@@ -19,7 +19,7 @@ from pkvjax._checks import check_instance, int_array, is_concrete, padded_tokens
 from pkvjax._sharding import varying_alike
 from pkvjax.cache import capacity
 from pkvjax.cache.failure import Reason
-from pkvjax.cache.kv_cache import KVCache, extended, failed
+from pkvjax.cache.kv_cache import KVCache, extended, failed, planning
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.sizes import TableSizes, pages_for
 from pkvjax.cache.spec import CacheSpec
@@ -150,6 +150,8 @@ class Arguments:
         num_chunks = -(-self.prompts.size // self.max_batch_tokens)
         size = -(-self.prompts.size // num_chunks)
         lengths, firsts = self.prompt_lens, slice(0, self.rows, self.copies)
+        whole = jnp.zeros_like(cache.lengths).at[firsts].set(lengths)
+        cache = planning(cache, jnp.where(cache.lengths == 0, whole, 0))
 
         def chunk(done: Array, cache: KVCache) -> tuple[Array, Array, KVCache]:
             left = lengths - done

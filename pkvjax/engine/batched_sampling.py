@@ -40,7 +40,7 @@ _NUMBERS = {"temperature": 0, "top_p": 1, "min_p": 0} | dict(zip(PENALTIES, (1, 
 _BEYOND_PLAIN = {"top_k": 0} | {x: _NUMBERS[x] for x in _NUMBERS if x != "temperature"}
 # The device stops a row at this many end tokens, to save work. The host sees to them all.
 _MAX_ENDS = 8
-_LAYOUT = struct.Struct(f"<8s4i{len(_NUMBERS)}f{_MAX_ENDS}i")
+_LAYOUT = struct.Struct(f"<8s3i{len(_NUMBERS)}f{_MAX_ENDS}i")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -54,8 +54,8 @@ def pack_settings(request: Request, key: bytes) -> bytes:
         for name, neutral in _NUMBERS.items()
     ]
     ends = (sorted(request.eos_ids) + [-1] * _MAX_ENDS)[:_MAX_ENDS]
-    counts = len(request.prompt), request.max_new_tokens, request.top_logprobs
-    return _LAYOUT.pack(key, *counts, min(sampling.top_k or 0, 2**30), *numbers, *ends)
+    counts = len(request.prompt), request.top_logprobs, min(sampling.top_k or 0, 2**30)
+    return _LAYOUT.pack(key, *counts, *numbers, *ends)
 
 
 NO_SETTINGS = pack_settings(Request("", np.zeros(0, np.int32), 0, Sampling(), frozenset(), 0), b"")
@@ -102,10 +102,10 @@ class Settings(NamedTuple):
     eos_ids: Int[Array, "rows ends"]
 
     @classmethod
-    def unpack(cls, words: Int[Array, "rows words"]) -> "Settings":
+    def unpack(cls, words: Int[Array, "rows words"], limits: Int[Array, " rows"]) -> "Settings":
         keys = jax.random.wrap_key_data(words[:, :2].view(jnp.uint32), impl="threefry2x32")
-        prompt_lens, limits, top_logprobs, ranks = words[:, 2:6].T
-        numbers = words[:, 6:-_MAX_ENDS].view(jnp.float32).T
+        prompt_lens, top_logprobs, ranks = words[:, 2:5].T
+        numbers = words[:, 5:-_MAX_ENDS].view(jnp.float32).T
         fields: dict[str, Any] = dict(zip(_NUMBERS, numbers, strict=True))
         options = RowOptions(**fields, top_k=ranks)
         return cls(keys, prompt_lens, limits, top_logprobs, options, words[:, -_MAX_ENDS:])

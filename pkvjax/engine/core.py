@@ -141,12 +141,18 @@ class Engine:
             # may be to blame. The sample gets one more try, without them.
             self._scheduler.remove(sequence)
             sequence.fault, sequence.may_reuse, sequence.num_cached_tokens = 0, False, 0
-            self._scheduler.add(sequence, first=True)
-            if self._next is not None:
-                self._next.retried.add(sequence)
+            self._start_again(sequence)
+        elif len(sequence.tokens) == sequence.limit and not sequence.is_done:
+            self._scheduler.remove(sequence)  # it has outgrown longrope's original context
+            self._start_again(sequence)
         sequence.inbox[sequence.id] = sequence
         if sequence.is_done:
             self._retire(sequence)
+
+    def _start_again(self, sequence: Sequence) -> None:
+        self._scheduler.add(sequence, first=True)
+        if self._next is not None:
+            self._next.retried.add(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         del self.live[sequence.id]

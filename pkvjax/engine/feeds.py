@@ -25,16 +25,17 @@ class Feeds(NamedTuple):
     slots: Int[Array, " rows"]  # of their adapters
     drafts: Int[Array, " rows"]
     known: Int[Array, " rows"]
+    planned: Int[Array, " rows"]
     settings: Settings
 
     @classmethod
     def unpack(cls, packed: Packed, rows: int) -> tuple[Self, Int[Array, " tokens"]]:
         """What `pack_feeds` gave, and any tokens after it."""
-        count = len(cls._fields) - 1
+        count = len(cls._fields)  # the last column has the settings' limits
         ends = [count * rows, (count + len(NO_SETTINGS) // 4) * rows]
         fields, settings, tokens = jnp.split(packed, ends)
-        columns: Any = *fields.reshape(count, rows), Settings.unpack(settings.reshape(rows, -1))
-        return cls(*columns), tokens
+        *columns, limits = fields.reshape(count, rows)
+        return cls._make([*columns, Settings.unpack(settings.reshape(rows, -1), limits)]), tokens
 
     def of_rows(self, array: Array) -> Array:
         """Their part of an array that has one for each row of the cache."""
@@ -54,11 +55,13 @@ def pack_feeds(
             each.slot,
             drafts,
             known,
+            each.planned,
+            each.limit,
         )
         for each, start, count, draws, drafts, known in feeds
     ]
     padding = rows - len(feeds)
-    numbers += [(max_seqs, 0, 0, max_seqs, NO_LORA, 0, 0)] * padding
+    numbers += [(max_seqs, 0, 0, max_seqs, NO_LORA, 0, 0, 0, 0)] * padding
     settings = b"".join([feed.sequence.settings for feed in feeds]) + NO_SETTINGS * padding
     return np.concatenate(
         [np.array(numbers, np.int32).T.ravel(), np.frombuffer(settings, np.int32)]

@@ -63,12 +63,13 @@ class Scheduler:
         prefix_caching: bool,
         max_adapters: int = 0,
         scores_every_token: bool = True,
+        original_context: int | None = None,
         terms: Terms | None = None,
         brief: Callable[[HostTable], Briefing] | None = None,
     ) -> None:
         """Without `scores_every_token`, the model has logits only for the last token of a feed."""
         self.slots, self._scores_every_token = SlotTable(max_adapters), scores_every_token
-        self.weight_version = weight_version
+        self.weight_version, self._original_context = weight_version, original_context
         self.tables = [HostTable(x, keep_prefixes=prefix_caching) for x in sizes if not x.chunk]
         self._buckets, self._cost, self._page_size = buckets, cost, sizes[0].page_size
         self._keys, self._checkpoints = PageKeys(self._page_size, prefix_caching), None
@@ -89,7 +90,13 @@ class Scheduler:
             self._most_at_once, self._has_adapters = 0, False
             self._ledger = self._ledger and Ledger(self._ledger.terms)
         self._has_adapters |= sequence.request.adapter is not None
-        sequence.salt = self._keys.salt(sequence.request, self.weight_version)
+        sequence.salt = self._keys.salt(request := sequence.request, self.weight_version)
+        sequence.planned = sequence.num_known + (request.targets is not None)
+        sequence.limit, original = request.max_new_tokens, self._original_context
+        if original and sequence.planned > original:
+            sequence.salt += b"long"
+        elif original:
+            sequence.limit = min(sequence.limit, original + 1 - len(request.prompt))
         sequence.row, sequence.num_fed, sequence.num_drawn = -1, 0, len(sequence.tokens)
         sequence.num_drafts = sequence.num_briefed = 0
         sequence.spares.clear()

@@ -89,6 +89,8 @@ class Sequence:
     # A step with drafts counts as one token until the host has read it.
     row: int = -1
     slot: int = 0  # of its adapter
+    planned: int = 0  # its length when it started, by which longrope chooses its frequencies
+    limit: int = 0  # of its new tokens, until it must start again with the others
     num_fed: int = 0
     num_drawn: int = 0
     num_drafts: int = 0  # that those steps may add
@@ -108,11 +110,11 @@ class Sequence:
 
     @property
     def num_to_draw(self) -> int:
-        return max(self.request.max_new_tokens - self.num_drawn, 0)
+        return max(self.limit - self.num_drawn, 0)
 
     def most_fed(self, more: int = 0) -> int:
         """The length that its row may have after the steps dispatched, and `more` tokens."""
-        longest = len(self.request.prompt) + self.request.max_new_tokens - 1
+        longest = len(self.request.prompt) + self.limit - 1
         return min(self.num_fed + self.num_drafts + more, longest)
 
     @property

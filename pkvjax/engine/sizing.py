@@ -139,6 +139,8 @@ def make_engines(
     cache_shape = CacheShape(layout, sizes, model.vocab_size)
     options: Any = {"prefix_caching": prefix_caching, "max_adapters": max_adapters}
     options["scores_every_token"] = type(model) is CausalLM
+    if isinstance(model, CausalLM):
+        options["original_context"] = model._architecture.original_context
     options |= setup.for_schedulers() if setup else {}
     engines = []
     for each in weights.devices:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 
 from pallas_kernels import CHUNK, ragged_indices
 from pkvjax.cache.failure import Failure, first_failure
-from pkvjax.cache.kv_cache import cache_of_batch
+from pkvjax.cache.kv_cache import cache_of_batch, planning
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.pools import Layers
 from pkvjax.cache.sizes import TableSizes
@@ -96,7 +96,7 @@ class _Step(NamedTuple):
         (layout, sizes, vocab_size), shape, model, bank, drafter, feeds, tables, _ = self
         plain = Batch(tables[0], kv_lens, q_lens, shape.tokens, shape.max_q_len)
         cache, batch = cache_of_batch(pools.layers, layout, sizes, tables, plain)
-        rows, hidden = locate_tokens(batch)[0], None
+        cache, rows, hidden = planning(cache, feeds.planned), locate_tokens(batch)[0], None
         keeps_all = shape.is_decode or shape.scores is not None
         keeps_all |= bank is not None or (drafter is not None and drafter.reads_hidden)
         if model.kind is CausalLM and keeps_all:

@@ -22,13 +22,15 @@ HEAD = "lm_head.weight"
 _DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 DTYPE_CODES = {jnp.dtype(dtype): code for code, dtype in _DTYPES.items()}
 _FREQUENCIES = ".rotary_emb.inv_freq"  # which older releases saved beside the weights
-# Gemma's and Qwen's parts for images and sound.
+# Gemma's, Mistral's and Qwen's parts for images and sound.
 _TOWERS = re.compile(
     r"(model\.)?"
     r"((vision|audio)_tower|vision_embedder|multi_modal_projector|embed_(vision|audio)|visual)\."
 )
 _MTP = "mtp."  # Qwen's layer for multi-token prediction, which only drafts, and is saved again
-_PREDICTION = ".eh_proj.weight"  # marks a layer of DeepSeek-V3 that only drafted tokens in training
+_PREDICTION = (
+    ".eh_proj.weight"  # marks a layer of DeepSeek-V3 or GLM that only drafted tokens in training
+)
 _CHUNK_ELEMENTS = 1 << 21
 # MXFP4 has blocks of four-bit floats that share a power of two as their scale.
 _MXFP4_BLOCK = 32  # numbers, in half as many bytes
@@ -58,6 +60,14 @@ class _Expanded(_Tensor):
 
     def read(self, rows: slice) -> np.ndarray:
         return _from_mxfp4(self.blocks.read(rows), self.scales.read(rows)).mT
+
+
+@dataclasses.dataclass(frozen=True)
+class _Transposed(_Tensor):
+    """A stack of matrices, each transposed."""
+
+    def read(self, rows: slice) -> np.ndarray:
+        return super().read(rows).mT
 
 
 class TensorFiles:
@@ -194,6 +204,16 @@ class Checkpoint(TensorFiles):
         for chunk in self.chunks(name):
             digest.update(chunk.ravel().view(np.uint8).data)
         return digest.hexdigest()
+
+    def rename(self, old: str, new: str) -> None:
+        self._tensors = {name.replace(old, new): x for name, x in self._tensors.items()}
+
+    def turn_to(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Qwen3-VL's experts are published transposed, and saved again as they are."""
+        for name in (name for name in shapes if ".experts." in name and name in self):
+            x = self._tensors[name]
+            if type(x) is _Tensor and x.shape != shapes[name] == (x.shape[0], *x.shape[:0:-1]):
+                self._tensors[name] = _Transposed(x.file, x.name, shapes[name], x.dtype)
 
     def only_mtp(self) -> Self:
         self._drop("model.", HEAD)

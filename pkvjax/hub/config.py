@@ -25,6 +25,7 @@ _NESTED = ("text_config", "llm_config", "language_config")
 _INHERITED = ("dtype", "torch_dtype", "quantization_config", "is_encoder_decoder")
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 _MAX_LAYERS = 10_000
+_TIED = "tie_word_embeddings"
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -122,7 +123,20 @@ def read_config(source: Any, revision: str | None = None) -> Config:
     inherited = {
         name: written[name] for name in _INHERITED if not fields.get(name) and name in written
     }
-    return Config(origin, {**fields, **inherited}, written)
+    return Config(origin, _as_a_text_model({**fields, **inherited}, written), written)
+
+
+def _as_a_text_model(fields: dict[str, Any], outer: Mapping[str, Any]) -> dict[str, Any]:
+    """Mistral 3 and Qwen3-VL tie their heads by their own flag. The latter's decoder is Qwen3's."""
+    if (kind := outer.get("model_type")) in ("mistral3", "qwen3_vl", "qwen3_vl_moe"):
+        usual = kind == "mistral3" or (outer.get("text_config") or {}).get(_TIED, False)
+        fields[_TIED] = outer.get(_TIED, usual)
+    if (kind := fields.get("model_type")) in ("qwen3_vl_text", "qwen3_vl_moe_text"):
+        # For text, the sections of its multimodal RoPE all have the same position.
+        rope = {name: x for name, x in fields["rope_parameters"].items() if "mrope" not in name}
+        fields |= {"model_type": kind.replace("_vl", "").removesuffix("_text")}
+        fields |= {"rope_parameters": rope} | ({"norm_topk_prob": True} if "moe" in kind else {})
+    return fields
 
 
 def end_tokens(folder: Path) -> tuple[int, ...]:

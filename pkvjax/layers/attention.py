@@ -1,6 +1,7 @@
 """Self-attention over a paged cache, as a Flax NNX layer."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar
 
 import jax
@@ -54,6 +55,8 @@ class AttentionSettings:
     v_norm: Norm | None = None  # on each head, without a weight
     kv_parts: int = 2  # 1 where one projection gives keys and values, and 0 where they are borrowed
     gated: bool = False  # whether each query is followed by a gate for its head's output
+    # A weight and a period: queries grow with the logarithm of the periods before their position.
+    query_growth: tuple[float, int] | None = None
     projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # as the checkpoint has them
 
     @property
@@ -146,7 +149,15 @@ class Attention(nnx.Module):
 
     def _attend(self, q: Queries, context: Context, pages: KVPages) -> Heads:
         sinks = None if self.sinks is None else self.sinks.logits[...]
+        if growth := self.settings.query_growth:
+            grown = functools.partial(_grown, *growth)
+            q = context.backend.elementwise(grown, q, context.batch.positions)
         return jax.lax.collapse(attend(self.settings, q, context, pages, sinks), 1)
+
+
+def _grown(weight: float, period: int, q: Queries, positions: Int[Array, " tokens"]) -> Queries:
+    gain = 1 + weight * jnp.log1p((jnp.maximum(positions, 0) // period).astype(jnp.float32))
+    return (q.astype(jnp.float32) * gain[:, None, None]).astype(q.dtype)
 
 
 def _gated(heads: Heads, qkv: _QKV) -> Heads:

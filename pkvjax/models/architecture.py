@@ -73,6 +73,7 @@ class Architecture:
     embedding_gain: float
     tied: bool
     logit_cap: float | None
+    logit_gain: float
     max_context: int
     backend: Backend = dataclasses.field(default_factory=Backend)
     origin: Origin
@@ -83,6 +84,11 @@ class Architecture:
         """That of the layers which are mixtures of experts, if any are."""
         mlps = (layer.mlp for layer in self.layers)
         return next((mlp.router for mlp in mlps if isinstance(mlp, MixtureSettings)), None)
+
+    @property
+    def original_context(self) -> int | None:
+        """The longest row that has RoPE's usual frequencies, if longer ones have others."""
+        return next((x.rope.original for x in self.layers if x.rope and x.rope.original), None)
 
     @property
     def attentions(self) -> list[AttentionSettings]:
@@ -104,12 +110,8 @@ class Architecture:
         for mlp in (x.mlp for x in self.layers if isinstance(x.mlp, MixtureSettings)):
             if mlp.router.scoring == "sigmoid":
                 refuse(f"the router of {self.class_name} is float32, which only XLA runs")
-            if (
-                grouped_alignment(
-                    1, jax.ShapeDtypeStruct((1, mlp.width, self.hidden_size), jnp.bfloat16)
-                )
-                is None
-            ):
+            like: Any = jax.ShapeDtypeStruct((1, mlp.width, self.hidden_size), jnp.bfloat16)
+            if grouped_alignment(1, like) is None:
                 refuse(
                     "the kernels for experts take sizes that are multiples of 16 from 64 on, not "
                     f"{self.hidden_size} and {mlp.width}"
@@ -127,7 +129,7 @@ def build(architecture: Architecture, mesh: Mesh | None) -> tuple[EmbeddingAndHe
     ends = EmbeddingAndHead(
         shape,
         norm,
-        Head(architecture.logit_cap, architecture.backend),
+        Head(architecture.logit_cap, architecture.backend, architecture.logit_gain),
         gain=architecture.embedding_gain,
         tied=architecture.tied,
         per_layer=LayerEmbedding(*shape, len(layers), size, norm) if size else None,

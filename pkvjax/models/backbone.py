@@ -12,13 +12,20 @@ from jaxtyping import Array, Int
 from pallas_kernels import as_chain
 from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreFn, traced_score_fn
-from pkvjax.cache.kv_cache import KVCache, store_of, with_altered, with_written
+from pkvjax.cache.kv_cache import (
+    KVCache,
+    planned_for,
+    store_of,
+    with_altered,
+    with_written,
+    withholding,
+)
 from pkvjax.cache.pools import empty_pool
 from pkvjax.layers.context import Context, Hidden
 from pkvjax.layers.mlp import GatedMLP
 from pkvjax.models.decoder import DecoderLayer
 from pkvjax.ops.rope import Rope
-from pkvjax.pages.batch import Batch
+from pkvjax.pages.batch import Batch, locate_tokens
 from pkvjax.pages.copy import Forks
 from pkvjax.pages.pool import Pool
 
@@ -47,6 +54,7 @@ class Scratch:
     forks: Forks | None
     num_pages: int = field(metadata={"static": True})
     lent: dict[int, Pool] = field(default_factory=dict)
+    planned: Int[Array, " rows"] | None = None  # as a cache has it, for longrope
 
 
 Cache = TypeVar("Cache", KVCache, Scratch)
@@ -79,7 +87,12 @@ def run_layers(
         # Of constant positions, XLA would take the sines on the host, which rounds them otherwise.
         positions = jax.lax.optimization_barrier(positions)
     ropes = dict.fromkeys(layer.rope for layer in layers)
-    rotations = {rope: rope and _rotation(rope, positions) for rope in ropes}
+    planned: Any = cache.planned if isinstance(cache, Scratch) else None
+    original = model._architecture.original_context
+    if original and isinstance(cache, KVCache):
+        cache, planned = planned_for(cache, batch, original)  # type: ignore[assignment]
+    by_token = original and jnp.take(planned, locate_tokens(batch)[0], mode="clip")
+    rotations = {rope: rope and _rotation(rope, positions, by_token) for rope in ropes}
 
     custom = model._attention
 
@@ -126,7 +139,7 @@ def run_layers(
             x = out if hook is None else _hooked(hook, index, out)
             if x is not out or ((traced or custom) and index == 0):
                 cache = with_altered(cache, batch)
-        return x, cache
+        return x, withholding(cache, planned > original) if original else cache
 
     # Only these have a chance, and trying costs a trace.
     is_usual = all(isinstance(each.mlp, GatedMLP) and not each.spec.state for each in layers)

@@ -51,6 +51,7 @@ class LayerSettings:
     lends_as: int | None  # its index, if later layers borrow its keys and values
     input_size: int | None = None  # of its per-layer input
     has_gain: bool = False  # a constant that scales its whole output
+    branch_gain: float = 1.0  # on what the mixer and the MLP add to the stream
 
 
 class DecoderLayer(nnx.Module):
@@ -72,6 +73,7 @@ class DecoderLayer(nnx.Module):
 
         self.mesh, self.rope = mesh, settings.rope
         self.spec, self.lends_as = settings.spec, settings.lends_as
+        self.branch_gain = settings.branch_gain
         self.attention = mixer.make(name)
         self.mlp: Any = make_mlp(name, settings.mlp)
         self.attention_norm, self.mlp_norm = norm(names.attention), norm(names.mlp)
@@ -121,20 +123,20 @@ class DecoderLayer(nnx.Module):
             x, heads, layer_input = jax.tree.map(take, (x, heads, layer_input))
         then = self.mlp.gate_up if isinstance(self.mlp, GatedMLP) else None
         out = functools.partial(project, self.attention.out, heads, context, then=then)
-        x = _added(x, out, self.attention_out_norm, context)
+        x = self._added(x, out, self.attention_out_norm, context)
         mlp = functools.partial(self.mlp, x, context, norm=self.mlp_norm)
-        x = _added(x, mlp, self.mlp_out_norm, context)
+        x = self._added(x, mlp, self.mlp_out_norm, context)
         if self.input_gate is not None and layer_input is not None:
             x += self.input_gate(x, layer_input)
         if self.gain is not None:
             x *= jax.lax.stop_gradient(self.gain[0])  # a buffer in transformers, so not trained
         return x, store
 
-
-def _added(
-    x: Hidden, sublayer: Callable[..., Hidden], norm: RMSNorm | None, context: Context
-) -> Hidden:
-    """`x + norm(sublayer())`. Without a norm, the epilogue of its last matmul adds `x`."""
-    if norm is None:
-        return sublayer(residual=x)
-    return context.backend.elementwise(jnp.add, x, norm(sublayer(), context))
+    def _added(
+        self, x: Hidden, sublayer: Callable[..., Hidden], norm: RMSNorm | None, context: Context
+    ) -> Hidden:
+        """`x + norm(sublayer())`. If that is all, the epilogue of its last matmul adds `x`."""
+        if norm is None and self.branch_gain == 1:
+            return sublayer(residual=x)
+        y = sublayer() if norm is None else norm(sublayer(), context)
+        return context.backend.elementwise(lambda x, y: x + self.branch_gain * y, x, y)

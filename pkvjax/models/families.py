@@ -1,6 +1,6 @@
 """The model families, each with a function that reads its architecture from a config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,32 @@ def _llama(read: Reader) -> Architecture:
 
 def _mistral(read: Reader) -> Architecture:
     return read.decoder(read.attention(), read.mlp())
+
+
+def _ministral3(read: Reader) -> Architecture:
+    rope = read.config.section("rope_parameters")
+    weight = rope.get("llama_4_scaling_beta") and rope.number("llama_4_scaling_beta")
+    growth = (weight, rope.integer("original_max_position_embeddings")) if weight else None
+    return read.decoder(read.attention(query_growth=growth), read.mlp())
+
+
+def _mixtral(read: Reader) -> Architecture:
+    router = read.router("gate", "num_local_experts", "num_experts_per_tok")
+    names = {"name": "block_sparse_moe", "projections": ("w1", "w3"), "down_name": "w2"}
+    mixture = read.mixture(read.mlp(), router, "intermediate_size", **names)
+    return read.decoder(read.attention(), mixture)
+
+
+def _granite(read: Reader) -> Architecture:
+    config = read.config
+    scale, gain = config.number("attention_multiplier"), config.number("residual_multiplier")
+    return read.decoder(
+        read.attention(bias=config.flag("attention_bias"), scale=scale),
+        read.mlp(bias=config.flag("mlp_bias")),
+        embedding_gain=config.number("embedding_multiplier"),
+        logit_gain=1 / config.number("logits_scaling"),
+        vary=lambda _, layer: replace(layer, branch_gain=gain),
+    )
 
 
 def _qwen2(read: Reader) -> Architecture:
@@ -166,7 +192,7 @@ def _smollm3(read: Reader) -> Architecture:
     )
 
 
-def _olmo3(read: Reader) -> Architecture:
+def _olmo(read: Reader) -> Architecture:
     attention = read.attention(bias=read.config.flag("attention_bias"), wide_qk_norm=read.norm())
     after_only = _GEMMA_NORMS._replace(attention=None, mlp=None)
     return read.decoder(attention, read.mlp(), norm_names=after_only)
@@ -177,6 +203,30 @@ def _youtu(read: Reader) -> Architecture:
 
 
 def _deepseek_v3(read: Reader) -> Architecture:
+    return _with_balanced_experts(read, read.latent_attention())
+
+
+def _glm4_moe(read: Reader) -> Architecture:
+    norm = read.norm() if read.config.flag("use_qk_norm") else None
+    attention = read.attention(qkv_bias=read.config.flag("attention_bias"), qk_norm=norm)
+    return _with_balanced_experts(read, attention, partial_rope=True)
+
+
+def _glm4_moe_lite(read: Reader) -> Architecture:
+    kinds = read.config.get("mlp_layer_types")
+    if len(kinds) != read.spec.num_layers:
+        raise read.config.error(f"mlp_layer_types must have an entry for each layer, got {kinds}")
+    dense = [index for index, kind in enumerate(kinds) if kind != "sparse"]
+    return _with_balanced_experts(read, read.latent_attention(), dense)
+
+
+def _with_balanced_experts(
+    read: Reader,
+    attention: AttentionSettings,
+    dense: Container[int] | None = None,
+    **differences: Any,
+) -> Architecture:
+    """The mixture of DeepSeek-V3, in all layers but the `dense` ones."""
     config, mlp = read.config, read.mlp()
     usual = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
     for name, value in usual.items():
@@ -194,10 +244,9 @@ def _deepseek_v3(read: Reader) -> Architecture:
     shared_width = config.integer("moe_intermediate_size") * config.integer("n_shared_experts")
     shared = replace(mlp, width=shared_width)
     mixture = read.mixture(mlp, router, "moe_intermediate_size", shared=shared)
-    dense = config.get("first_k_dense_replace") or 0
-    return read.decoder(
-        read.latent_attention(), mlp, vary=lambda i, x: x if i < dense else replace(x, mlp=mixture)
-    )
+    plain = range(config.get("first_k_dense_replace") or 0) if dense is None else dense
+    differences["vary"] = lambda i, layer: layer if i in plain else replace(layer, mlp=mixture)
+    return read.decoder(attention, mlp, **differences)
 
 
 def _gpt_oss(read: Reader) -> Architecture:
@@ -226,6 +275,9 @@ FAMILIES: dict[str, tuple[str, Callable[[Reader], Architecture]]] = {
     "llama": ("LlamaForCausalLM", _llama),
     "mistral": ("MistralForCausalLM", _mistral),
     "ministral": ("MinistralForCausalLM", _mistral),
+    "ministral3": ("Ministral3ForCausalLM", _ministral3),
+    "mixtral": ("MixtralForCausalLM", _mixtral),
+    "granite": ("GraniteForCausalLM", _granite),
     "qwen2": ("Qwen2ForCausalLM", _qwen2),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
     "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
@@ -239,9 +291,12 @@ FAMILIES: dict[str, tuple[str, Callable[[Reader], Architecture]]] = {
     "gemma4_text": ("Gemma4ForCausalLM", _gemma4),
     "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", _gemma4),
     "smollm3": ("SmolLM3ForCausalLM", _smollm3),
-    "olmo3": ("Olmo3ForCausalLM", _olmo3),
+    "olmo2": ("Olmo2ForCausalLM", _olmo),
+    "olmo3": ("Olmo3ForCausalLM", _olmo),
     "youtu": ("YoutuForCausalLM", _youtu),
     "deepseek_v3": ("DeepseekV3ForCausalLM", _deepseek_v3),
+    "glm4_moe": ("Glm4MoeForCausalLM", _glm4_moe),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", _glm4_moe_lite),
     "gpt_oss": ("GptOssForCausalLM", _gpt_oss),
 }
 # Of these the text model is loaded.
@@ -249,6 +304,9 @@ _MULTIMODAL = {
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
 }

@@ -14,6 +14,7 @@ from pkvjax.hub.config import read_config
 from pkvjax.hub.files import CONFIG
 from pkvjax.hub.origin import Place
 from pkvjax.hub.pretrained import Pretrained
+from pkvjax.layers.moe.experts import MixtureSettings
 from pkvjax.layers.weights import Weight, checkpoint_source, default_dtype, materialise
 from pkvjax.models.adapters import Model, read_adapter, with_lora_from
 from pkvjax.models.architecture import Architecture, base_weights
@@ -77,10 +78,15 @@ def stored_fingerprint(model: Any, folder: Path) -> Fingerprint:
 
 def _fit(checkpoint: Checkpoint, model: Any) -> Checkpoint:
     """`checkpoint`, if its weights fit `model`, which may be abstract."""
+    for mlp in {layer.mlp for layer in model._architecture.layers}:
+        if isinstance(mlp, MixtureSettings):  # transformers may have saved it by its own name
+            checkpoint.rename(".mlp.", f".{mlp.name}.")
     weights = [weight.as_stored_in(checkpoint) for weight, _ in base_weights(model)]
+    shapes = {name: shape for weight in weights for name, shape in weight.tensors.items()}
     checkpoint.drop_prediction_layers(model.spec.num_layers)
     checkpoint.drop_borrowed(model.spec.borrows)
-    checkpoint.check({name: shape for weight in weights for name, shape in weight.tensors.items()})
+    checkpoint.turn_to(shapes)
+    checkpoint.check(shapes)
     return checkpoint
 
 

@@ -142,6 +142,7 @@ class Reader:
         partial_rope: bool = False,
         embedding_gain: float = 1.0,
         logit_cap: float | None = None,
+        logit_gain: float = 1.0,
         vary: Callable[[int, LayerSettings], LayerSettings] = lambda index, layer: layer,
     ) -> Architecture:
         """A model whose layers have these parts, each with its own sizes, window and RoPE.
@@ -183,6 +184,7 @@ class Reader:
             embedding_gain=embedding_gain,
             tied=config.holds_throughout("tie_word_embeddings"),
             logit_cap=logit_cap,
+            logit_gain=logit_gain,
             max_context=min(limits or [self._context()]),
             origin=Origin.of(config, self.class_name),
         )
@@ -199,7 +201,12 @@ class Reader:
                 f"{self.class_name} has no partial_rotary_factor, but it is {partial}"
             )
         max_positions = self.config.integer("max_position_embeddings")
-        return read_rope(parameters, spec.head_dim - (spec.latent_dim or 0), max_positions)
+        rope = read_rope(parameters, spec.head_dim - (spec.latent_dim or 0), max_positions)
+        if self.batch_invariant and rope.original:
+            # A long row's first tokens would be scored by other frequencies than they were drawn.
+            reason = "With batch_invariant, longrope is supported up to its original context"
+            return Rope(rope.frequencies, rope.gain, rope.original, reason)
+        return rope
 
     def _context(self) -> int:
         """YaRN is often switched on in a config whose max_position_embeddings stays as it was."""

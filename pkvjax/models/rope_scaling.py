@@ -84,18 +84,21 @@ def yarn_gain(factor: float, strength: float) -> float:
 
 
 def _longrope(parameters: Config, frequencies: np.ndarray, max_positions: int) -> Rope:
-    """LongRoPE within the original context."""
+    """One list of factors is for rows within the original context, and one for longer rows."""
     original = parameters.integer("original_max_position_embeddings")
-    factors = parameters.get("short_factor")
-    if not isinstance(factors, list) or sum(map(is_positive, factors)) != len(frequencies):
-        raise parameters.error(
-            f"longrope's short_factor must list {len(frequencies)} positive numbers, got {factors}"
-        )
+
+    def divided(name: str) -> tuple[float, ...]:
+        factors = parameters.get(name)
+        if not isinstance(factors, list) or sum(map(is_positive, factors)) != len(frequencies):
+            raise parameters.error(
+                f"longrope's {name} must list {len(frequencies)} positive numbers, got {factors}"
+            )
+        return tuple((frequencies / factors).tolist())
+
     stretch = parameters.number("factor", default=max_positions / original)
     gain = math.sqrt(1 + math.log(max(stretch, 1), original))
     gain = parameters.number("attention_factor", default=gain)
-    reason = "rope_type 'longrope' is supported up to original_max_position_embeddings"
-    return Rope(tuple((frequencies / factors).tolist()), gain, original, reason)
+    return Rope(divided("short_factor"), gain, long=divided("long_factor"), original=original)
 
 
 def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray | float) -> tuple[float, ...]:

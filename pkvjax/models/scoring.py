@@ -154,7 +154,7 @@ def _score_rows(
     rows, is_sound = _in_vocabulary(model, rows)
     lengths = jnp.clip(rows.lengths, 1, width) - 1
     no_samples = jnp.zeros((count, 0, 0), jnp.int32), jnp.zeros((count, 0), jnp.int32)
-    packed = pack(rows.tokens, lengths, *no_samples, num_tokens)
+    packed = _planned(pack(rows.tokens, lengths, *no_samples, num_tokens), lengths + 1)
     sources = packed.starts + jnp.arange(width - 1, dtype=jnp.int32)[None, :]
     targets, is_valid = PaddedTokens(rows.tokens[:, 1:], lengths), packed.fits & is_sound[:, 1:]
     return _score(model, packed, targets, sources, is_valid, temperature, with_entropy)
@@ -168,14 +168,48 @@ def _score_forked(
     with_entropy: bool,
     num_tokens: int,
 ) -> Scores:
-    """The scores are [prompts, samples of each, length]."""
+    """The scores are [prompts, samples of each, length].
+
+    Under longrope a prompt has other keys before a long sample than before a short one. So it is
+    run once for each kind that it has.
+    """
+    (count, prompt_width), width = prompts.tokens.shape, samples.tokens.shape[1]
+    original, options = model._architecture.original_context, (temperature, with_entropy)
+    if original is None or prompt_width + width <= original:
+        return _score_groups(model, prompts, samples, 0 * prompts.lengths, *options, num_tokens)
+    lengths = samples.lengths.reshape(count, -1)
+    is_long = prompts.lengths[:, None] + lengths > original
+    by_kind = jnp.concatenate([jnp.where(is_long, 0, lengths), jnp.where(is_long, lengths, 0)])
+    prompt_lens = jnp.where(by_kind.max(axis=1) > 0, jnp.tile(prompts.lengths, 2), 0)
+    twice = (jnp.tile(x.tokens, (2, 1)) for x in (prompts, samples))
+    parts = PaddedTokens(next(twice), prompt_lens), PaddedTokens(next(twice), by_kind.ravel())
+    planned = jnp.repeat(jnp.array([0, original + 1], jnp.int32), count)
+    num_tokens += count * min(prompt_width, original)
+    scores = _score_groups(model, *parts, planned, *options, num_tokens)
+    return jax.tree.map(lambda x: x[:count] + x[count:], scores)
+
+
+def _planned(packed: Packed, lengths: Int[Array, " prompts"]) -> Packed:
+    planned = jnp.repeat(lengths, packed.starts.shape[1])
+    return packed._replace(scratch=dataclasses.replace(packed.scratch, planned=planned))
+
+
+def _score_groups(
+    model: Any,
+    prompts: PaddedTokens,
+    samples: PaddedTokens,
+    planned: Int[Array, " prompts"],
+    temperature: Array,
+    with_entropy: bool,
+    num_tokens: int,
+) -> Scores:
     (count, prompt_width), (rows, width) = prompts.tokens.shape, samples.tokens.shape
     prompts, is_prompt_sound = _in_vocabulary(model, prompts)
     samples, is_sound = _in_vocabulary(model, samples)
     prompt_lens = jnp.clip(prompts.lengths, 0, prompt_width)
     lengths = jnp.clip(samples.lengths, 0, width)
     fed = samples.tokens.reshape(count, -1, width), jnp.maximum(lengths - 1, 0).reshape(count, -1)
-    packed = pack(prompts.tokens, prompt_lens, *fed, num_tokens)
+    packed = _planned(pack(prompts.tokens, prompt_lens, *fed, num_tokens), planned)
 
     # A sample's first token is predicted by its prompt's last.
     lasts = jnp.repeat(packed.starts[:, 0] + prompt_lens - 1, rows // count)

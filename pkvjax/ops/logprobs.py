@@ -31,13 +31,19 @@ class Head(NamedTuple):
 
     cap: float | None
     backend: Backend
+    gain: float = 1.0
 
     def capped(self, logits: Logits) -> Logits:
+        logits = logits if self.gain == 1 else logits * self.gain
         return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
     def logits(self, operands: Operands, norm: Norm | None = None) -> Logits:
         raw = matmul(operands, self.backend, norm=norm, dtype=jnp.float32)
-        return raw if self.cap is None else self.backend.elementwise(self.capped, raw)
+        return (
+            raw
+            if (self.cap, self.gain) == (None, 1)
+            else self.backend.elementwise(self.capped, raw)
+        )
 
 
 def score_targets(

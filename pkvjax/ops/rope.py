@@ -1,6 +1,7 @@
 """Rotary position embeddings."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,16 @@ class Rope:
     """The angle a position of each pair of features, and a gain on the rotated features.
 
     `limit` is the longest sequence that the frequencies hold for, if there is one. Past it a model
-    switches to others, which would make every cached key wrong.
+    switches to others, which would make every cached key wrong. With `long`, a row has those
+    frequencies throughout if it is planned to have more than `original` tokens.
     """
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     gain: float = 1.0
     limit: int | None = None
     limit_reason: str = dataclasses.field(default="", repr=False)
+    long: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+    original: int | None = None
 
     @classmethod
     def plain(cls, theta: float, features: int) -> "Rope":
@@ -31,9 +35,14 @@ class Rope:
         """A rotation of the same shape that changes nothing, for a layer without positions."""
         return Rope((0.0,) * len(self.frequencies))
 
-    def at(self, positions: Int[Array, " tokens"]) -> Rotation:
-        frequencies = np.asarray(self.frequencies, np.float32)
-        angles = positions.astype(jnp.float32)[:, None] * frequencies[None, :]
+    def at(
+        self, positions: Int[Array, " tokens"], planned: Int[Array, " tokens"] | None = None
+    ) -> Rotation:
+        frequencies: Any = np.asarray(self.frequencies, np.float32)[None]
+        if self.original is not None and planned is not None:
+            long = np.asarray(self.long, np.float32)[None]
+            frequencies = jnp.where(planned[:, None] > self.original, long, frequencies)
+        angles = positions.astype(jnp.float32)[:, None] * frequencies
         # The barrier stops XLA from fusing the trigonometry into every layer that uses it.
         return jax.lax.optimization_barrier(
             (jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain)

@@ -176,6 +176,33 @@ CASES = {
         | {"mlp_only_layers": [1], "norm_topk_prob": False, "attention_bias": True}
         | {"linear_conv_kernel_dim": 3},
     ),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "intermediate_size": 64, "sliding_window": 7}),
+    "olmo2": ("olmo2", {}),
+    "granite": (
+        "granite",
+        {"attention_multiplier": 0.2, "residual_multiplier": 0.6, "embedding_multiplier": 3.0}
+        | {"logits_scaling": 0.5, "tie_word_embeddings": True, "mlp_bias": True},
+    ),
+    "ministral3": (
+        "ministral3",
+        {
+            "rope_parameters": YARN
+            | {"original_max_position_embeddings": 6, "llama_4_scaling_beta": 0.4}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4}
+        },
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        EXPERTS
+        | {"n_routed_experts": 6, "routed_scaling_factor": 2.5}
+        | {"use_qk_norm": True, "attention_bias": True},
+    ),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        LATENT
+        | EXPERTS
+        | {"n_routed_experts": 6, "q_lora_rank": 48, "mlp_layer_types": ["sparse", "dense"]},
+    ),
 }
 
 

@@ -177,11 +177,15 @@ def test_dynamic_rope_is_the_default_within_the_trained_context(tmp_path):
         dynamic([0], *cache.retain([[0]], [1]).extend([1]))
 
 
-def test_an_engine_too_long_for_longrope(tmp_path):
-    model = CausalLM.from_pretrained(tiny.save(tmp_path, "phi3-longrope"))
+def test_an_engine_too_long_for_dynamic_rope(tmp_path):
+    rope = {
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0},
+        "max_position_embeddings": 64,
+    }
+    model = CausalLM.from_pretrained(tiny.save(tmp_path, "llama3", **rope))
     (tmp_path / "model.safetensors").unlink()  # the config is enough
     for source in (tmp_path, model):
-        with pytest.raises(ValueError, match=r"longrope.* 64 tokens, but max_seq_len is 65"):
+        with pytest.raises(ValueError, match=r"dynamic.* 64 tokens, but max_seq_len is 65"):
             LLM(source, max_seq_len=65)
 
 

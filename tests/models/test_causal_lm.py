@@ -134,10 +134,12 @@ def test_ids_in_padding_do_not_reach_the_gradient(model):
     jax.tree.map(np.testing.assert_array_equal, got, want)
 
 
-def test_longrope_stops_at_the_original_context(tmp_path):
-    model = CausalLM.from_pretrained(tiny.save(tmp_path, "phi3-longrope"))
+def test_dynamic_rope_stops_at_the_trained_context():
+    dynamic = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
+    config = tiny.references()["llama3"]["config"] | dynamic | {"max_position_embeddings": 64}
+    model = CausalLM.from_config(config)
     assert model.max_context == 64
-    with pytest.raises(ValueError, match=r"longrope.*64.*72"):
+    with pytest.raises(ValueError, match=r"dynamic.*64.*72"):
         feed(model, new_cache(model, max_seq_len=72), [[1], [2]])
 
 

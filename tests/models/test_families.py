@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from pkvjax import LLM, CausalLM, generate
 from pkvjax.hub.config import read_config
@@ -143,10 +144,7 @@ def test_the_text_model_of_a_unified_gemma4(tmp_path):
         "text_config": text | {"model_type": "gemma4_unified_text"},
     }
     (folder / "config.json").write_text(json.dumps(config))
-    load(folder).save_pretrained(tmp_path / "saved")
-    for model in (load(folder), load(tmp_path / "saved")):
-        parts = ((each.vocabulary, each.layers) for each in (model, want))
-        jax.tree.map(np.testing.assert_array_equal, *parts)
+    check_same_model(folder, want)
 
 
 def test_the_text_model_of_a_multimodal_gemma3(tmp_path):
@@ -155,6 +153,50 @@ def test_the_text_model_of_a_multimodal_gemma3(tmp_path):
     config = tiny.references()["gemma3"]["config"]
     folder = tiny.save(tmp_path, "gemma3", weights, model_type="gemma3", text_config=config)
     assert errors(load(folder), "gemma3").max() < TOLERANCE
+
+
+def check_same_model(folder, want):
+    """Also once it has been saved."""
+    load(folder).save_pretrained(saved := folder.parent / "saved")
+    for model in (load(folder), load(saved)):
+        parts = ((each.vocabulary, each.layers) for each in (model, want))
+        jax.tree.map(np.testing.assert_array_equal, *parts)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "family"),
+    [
+        ("mistral3", "ministral3", "ministral3"),
+        ("qwen3_vl", "qwen3_vl_text", "qwen3"),
+        ("qwen3_vl_moe", "qwen3_vl_moe_text", "qwen3-moe"),
+    ],
+)
+def test_the_text_models_of_mistral_3_and_qwen3_vl(outer, inner, family, tmp_path):
+    """Only the outer config says whether the head is tied. Qwen3-VL's experts are transposed."""
+    text, tensors = tiny.references()[family]["config"], tiny.stacked_experts(tiny.tensors(family))
+    config = {"model_type": outer, "tie_word_embeddings": text.pop("tie_word_embeddings")}
+    weights = {name: x.mT.copy() if x.ndim == 3 else x for name, x in tensors.items()}
+    if outer == "mistral3":
+        weights = {f"language_model.{name}": x for name, x in weights.items()}
+        weights["multi_modal_projector.norm.weight"] = np.ones(3, np.float32)
+    else:
+        weights = {n.replace("model.", "model.language_model.", 1): x for n, x in weights.items()}
+        text["rope_parameters"] |= {"mrope_section": [12, 10, 10], "mrope_interleaved": True}
+        for name in ("norm_topk_prob", "layer_types", "use_sliding_window", "sliding_window"):
+            text.pop(name, None)
+    del text["architectures"]
+    folder = tiny.save(tmp_path / "multimodal", family, weights)
+    config["text_config"] = text | {"model_type": inner}
+    (folder / "config.json").write_text(json.dumps(config))
+    check_same_model(folder, load(tiny.save(tmp_path / "plain", family)))
+
+
+def test_mixtral_by_the_names_that_it_has_in_memory(tmp_path):
+    tensors = tiny.stacked_experts(tiny.tensors("mixtral"), ("w1", "w3", "w2"))
+    weights = {name.replace("block_sparse_moe", "mlp"): x for name, x in tensors.items()}
+    folder = tiny.save(tmp_path / "stacked", "mixtral", weights)
+    check_same_model(folder, load(tiny.save(tmp_path / "plain", "mixtral")))
+    assert load_file(tmp_path / "saved/model.safetensors").keys() == tiny.tensors("mixtral").keys()
 
 
 @pytest.mark.slow

@@ -25,7 +25,8 @@ pytestmark = needs_kernels
 
 BF16 = jnp.bfloat16
 REFUSED = {"gemma4": "only XLA runs", "gemma4-e": "only XLA runs", "youtu": "latent"}
-REFUSED |= {"deepseek-v3": "latent"} | dict.fromkeys(tiny.HYBRIDS, "k_dim and a v_dim of 128")
+REFUSED |= {"deepseek-v3": "latent", "glm4-moe": "router .* is float32", "glm4-moe-lite": "latent"}
+REFUSED |= dict.fromkeys(tiny.HYBRIDS, "k_dim and a v_dim of 128")
 HYBRID = tiny.HYBRID_CONFIG | tiny.KERNELS_HEADS
 MIXTURES = ["qwen3-moe-mixed", "gpt-oss", "hybrid-moe"]
 FAMILIES = [name for name in tiny.references() if not name.startswith(tuple(REFUSED))]

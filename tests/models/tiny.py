@@ -17,6 +17,7 @@ DATA = Path(__file__).parents[1] / "data"
 PROMPT_LENGTHS = (13, 5)
 NEW_TOKENS = 12
 MIXTURES = ["qwen3-moe", "gpt-oss", "deepseek-v3", "gemma4-moe", "qwen3.5-moe", "qwen3-next"]
+MIXTURES += ["mixtral", "glm4-moe", "glm4-moe-lite"]
 HYBRIDS = ["qwen3.5", "qwen3.5-moe", "qwen3-next"]
 # For `from_config`: the least that has both kinds of layer, and that two devices can share.
 HYBRID_CONFIG = {
@@ -108,19 +109,20 @@ def save(folder, family, weights=None, **config_changes):
     return folder
 
 
+def stacked_experts(tensors, names=("gate_proj", "up_proj", "down_proj")):
+    for prefix in {name.partition(".experts.")[0] for name in tensors if ".experts." in name}:
+        count = sum(name.startswith(f"{prefix}.experts.") for name in tensors) // 3
+        gate, up, down = (
+            [tensors.pop(f"{prefix}.experts.{i}.{x}.weight") for i in range(count)] for x in names
+        )
+        tensors[f"{prefix}.experts.gate_up_proj"] = np.hstack([gate, up])
+        tensors[f"{prefix}.experts.down_proj"] = np.stack(down)
+    return tensors
+
+
 def save_as_published(folder, family, class_name):
     """A Qwen3.5 inside a multimodal model, with stacked experts and with `MTP`."""
-    weights, text = tensors(family), references()[family]["config"]
-    for prefix in {name.partition(".experts.")[0] for name in weights if ".experts." in name}:
-        gate, up, down = (
-            [
-                weights.pop(f"{prefix}.experts.{i}.{x}_proj.weight")
-                for i in range(text["num_experts"])
-            ]
-            for x in ("gate", "up", "down")
-        )
-        weights[f"{prefix}.experts.gate_up_proj"] = np.hstack([gate, up])
-        weights[f"{prefix}.experts.down_proj"] = np.stack(down)
+    weights, text = stacked_experts(tensors(family)), references()[family]["config"]
     weights = {name.replace("model.", "model.language_model.", 1): x for name, x in weights.items()}
     save(folder, family, weights | MTP | {"model.visual.merger.norm.weight": np.ones(3, "float32")})
     del text["architectures"]

@@ -88,7 +88,7 @@ def written(tables: Tables, batch: Batch, *, is_last: bool | Array) -> Tables:
     counts = table.counts_after(first, batch.kv_lens, batch.q_lens, is_causal)
     if is_last is not True:
         counts = jax.tree.map(lambda *x: jnp.where(is_last, *x), counts, first.counts)
-    return _with_counts(tables, counts)
+    return with_counts(tables, counts)
 
 
 def ran_twice(tables: Tables, batch: Batch) -> Failure:
@@ -103,9 +103,9 @@ def altered(tables: Tables, batch: Batch) -> Tables:
     if batch.kv_lens.shape != tables[0].lengths.shape:
         return tables
     starts = jnp.maximum(batch.kv_lens - batch.q_lens, 0)
-    return _with_counts(tables, tables[0].counts.altering(batch.q_lens > 0, starts))
+    return with_counts(tables, tables[0].counts.altering(batch.q_lens > 0, starts))
 
 
-def _with_counts(tables: Tables, counts: table.Counts) -> Tables:
+def with_counts(tables: Tables, counts: table.Counts) -> Tables:
     """The first table keeps the counts for all."""
     return replace(tables[0], counts=counts), *tables[1:]

@@ -42,6 +42,8 @@ class Counts(NamedTuple):
     # 0, or one more than the index of the first token whose keys depend on more than the tokens, as
     # on a `score_fn`. From there on, pages are published only under a salt.
     altered: Int[Array, " rows"]
+    # The length that it was known to reach when it started, if that has been noted.
+    planned: Int[Array, " rows"]
 
     def cut(self, lengths: Array | int) -> "Counts":
         """The counts once only the first `lengths` tokens are as they were."""

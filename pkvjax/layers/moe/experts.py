@@ -35,6 +35,8 @@ class MixtureSettings(MLPSettings):
     """One layer's mixture of experts. The fields of an MLP are those of each expert."""
 
     router: RouterSettings
+    name: str = "mlp"  # in a checkpoint
+    down_name: str = "down_proj"
     shared: MLPSettings | None = None  # a dense MLP that every token takes too
     shared_name: str = "shared_experts"  # in a checkpoint
     shared_gate: bool = False  # whether each token scales that MLP's output by a sigmoid
@@ -78,7 +80,9 @@ class Experts(nnx.Module):
         if settings.transposed:  # its gates and values alternate already
             gate_up = Weight((), (2 * width,), hidden, split_axis=0)
         self.gate_up = linear("gate_up_proj", settings.projections, gate_up)
-        self.down = linear("down_proj", ("down_proj",), Weight((), (hidden,), width, split_axis=1))
+        self.down = linear(
+            "down_proj", (settings.down_name,), Weight((), (hidden,), width, split_axis=1)
+        )
 
     def __call__(
         self, x: Hidden, context: Context, choice: Choice, shared: Hidden | None = None
@@ -182,4 +186,4 @@ def make_mlp(layer: str, settings: MLPSettings) -> nnx.Module:
         return GatedMLP(f"{layer}.mlp", settings)
     if settings.beside_mlp:
         return MixtureBesideMLP(layer, settings)
-    return Mixture(f"{layer}.mlp", settings)
+    return Mixture(f"{layer}.{settings.name}", settings)
