@@ -9,7 +9,7 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,12 +23,12 @@ from pkvjax.hub import adapter as files
 from pkvjax.hub.atomic import check_finished
 from pkvjax.hub.files import ADAPTER_CONFIG
 from pkvjax.hub.source import Source
-from pkvjax.layers.linear import Linear, is_linear
+from pkvjax.layers.linear import matrix_of
 from pkvjax.layers.lora import NO_LORA, OWN_LORA, ByToken, Factors, Slots, fused_factors
-from pkvjax.models.adapters import read_adapter, with_lora_from, without_lora
-from pkvjax.models.architecture import base_weights
+from pkvjax.models.adapters import read_adapter, with_adapter, without_lora
 from pkvjax.models.causal_lm import CausalLM
 from pkvjax.models.fingerprint import Fingerprint
+from pkvjax.models.inventory import Site, base_weights, has_replacements, sites
 
 # A matmul sums this many ranks at once, so every slot then has the same order of sums.
 _RANKS_AT_ONCE = 16
@@ -36,7 +36,7 @@ _RANKS_AT_ONCE = 16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adapter:
-    """A copy of some LoRA, by the path of each linear layer that it changes."""
+    """A copy of some LoRA, by the path of each module that it changes."""
 
     factors: dict[str, Factors]
     id: int = dataclasses.field(default_factory=itertools.count(1).__next__)
@@ -55,13 +55,19 @@ class Adapter:
                 "source must be a CausalLM with LoRA, or the folder or hub name of an adapter, "
                 f"got {type(source).__name__}."
             )
-        # Copies, so that the trainer may donate its own.
-        copy = functools.partial(jnp.array, dtype=model.dtype, copy=True)
-        factors = {
-            path: jax.tree.map(copy, fused_factors(linear.lora))
-            for path, linear in _linears(adapted)
-            if linear.lora is not None
-        }
+        own = [site for site in sites(adapted) if site.holder.lora is not None]
+        if has_replacements(adapted) or any(site.weight.stack for site in own):
+            kind = "modules_to_save" if has_replacements(adapted) else "LoRA on routed experts"
+            raise ValueError(
+                f"source has {kind}, which requests cannot choose one by one. Give that model to "
+                "update, or to an LLM of its own."
+            )
+        factors, dtypes = {}, {x.path: matrix_of(x.variable).dtype for x in sites(model)}
+        for site in own:
+            assert site.holder.lora is not None
+            # Copies, so that the trainer may donate its own.
+            copy = functools.partial(jnp.array, dtype=dtypes[site.path], copy=True)
+            factors[site.path] = jax.tree.map(copy, fused_factors(site.holder.lora))
         if not factors:
             raise ValueError("source is a model without LoRA. Call with_lora on it first.")
         for path, pair in factors.items():
@@ -85,7 +91,7 @@ class Names:
         self._model, self._is_checked = model, False
 
     def model_for(self, argument: str) -> CausalLM:
-        """The model, if its linear layers can choose by token. New weights do not change that."""
+        """The model, if its linear layers can choose by token."""
         if type(model := self._model()) is not CausalLM:
             kind = type(model).__name__
             raise TypeError(
@@ -94,13 +100,15 @@ class Names:
         if not self._is_checked:
             base_weights(model)  # which refuses modules of the user's own
             self._is_checked = True
+        check_has_base(argument, model)
         return model
 
     def find(self, argument: str, name: Any) -> Adapter | None:
-        if name is False:
-            self.model_for(f"{argument}=False")
-            return BASE
-        return None if name is None else self.named(argument, name)
+        if name is None:
+            return None
+        adapter = BASE if name is False else self.named(argument, name)
+        self.model_for(f"{argument}={name!r}")
+        return adapter
 
     def named(self, argument: str, name: Any) -> Adapter:
         if not isinstance(name, str) or name not in self.added:
@@ -111,6 +119,14 @@ class Names:
         return self.added[name]
 
 
+def check_has_base(argument: str, model: CausalLM) -> None:
+    if has_replacements(model):
+        raise ValueError(
+            f"{argument} needs the base model's weights, but this model's adapter replaces some "
+            "with its modules_to_save. Make another LLM for the base model."
+        )
+
+
 def _from_files(location: Any, model: CausalLM) -> CausalLM:
     source = Source(location, anchor=ADAPTER_CONFIG)
     check_finished(source.folder)
@@ -119,7 +135,7 @@ def _from_files(location: Any, model: CausalLM) -> CausalLM:
     lora = read_adapter(base, adapter)
     if (recorded := adapter.base_fingerprint()) is not None:
         _check_base(f"The adapter {adapter.name}", Fingerprint(recorded), model)
-    return with_lora_from(base, *lora)
+    return with_adapter(base, lora)
 
 
 def _check_base(name: str, theirs: Fingerprint, model: CausalLM) -> None:
@@ -131,17 +147,12 @@ def _check_base(name: str, theirs: Fingerprint, model: CausalLM) -> None:
         )
 
 
-def _linears(model: Any) -> Iterator[tuple[str, Linear]]:
-    for path, module in nnx.iter_modules(model):
-        if is_linear(module):
-            yield ".".join(map(str, path)), module  # type: ignore[misc]
-
-
 def with_choices(model: CausalLM, bank: dict[str, Slots], choices: Int[Array, " tokens"]) -> None:
     """Makes each token of a step take the LoRA that it chooses. It changes `model`."""
-    for path, linear in list(_linears(model)):
-        if linear.lora is not None or path in bank:
-            linear.by_token = nnx.data(ByToken(choices, bank.get(path)))
+    check_has_base("A request's adapter", model)
+    for path, _, holder, _ in sites(model):
+        if holder.lora is not None or path in bank:
+            holder.by_token = nnx.data(ByToken(choices, bank.get(path)))
 
 
 class SlotTable:
@@ -189,8 +200,8 @@ class Bank:
         # An interrupt may come between the donation of an array and the storing of the new one.
         arrays, self.arrays = self.arrays, None
         if arrays is None:
-            linears, self._held = dict(_linears(model := flat.whole())), [None] * self._count
-            arrays = {path: self._empty(path, linears[path], model) for path in self._ranks}
+            model, self._held = flat.whole(), [None] * self._count
+            arrays = {x.path: self._empty(x, model) for x in sites(model) if x.path in self._ranks}
         for adapter, slot in table.slots.items():
             if self._held[slot] != adapter.id:
                 for path, slots in arrays.items():
@@ -202,10 +213,11 @@ class Bank:
         self.arrays = arrays
         return arrays
 
-    def _empty(self, path: str, linear: Linear, model: CausalLM) -> Slots:
-        weight, axis, ranks = linear.weight[...], linear.split_axis, self._count * self._ranks[path]
+    def _empty(self, site: Site, model: CausalLM) -> Slots:
+        matrix, axis = matrix_of(site.variable), site.holder.split_axis
+        weight, ranks = matrix.values, self._count * self._ranks[site.path]
 
-        def zeros(axis: int | None, *shape: int, dtype: Any = weight.dtype) -> Array:
+        def zeros(axis: int | None, *shape: int, dtype: Any = matrix.dtype) -> Array:
             if model.mesh is None:
                 return jnp.zeros(shape, dtype, device=weight.sharding)
             return made_in_shards(jnp.zeros, model.mesh, axis, shape=shape, dtype=dtype)

@@ -155,6 +155,11 @@ class Weights:
                 "or summarizes them by other function objects. Make a new LLM for it."
             )
         self._base_signature.flattened(_base(model))
+        if isinstance(model, CausalLM) and model.vocab_size != self.model.vocab_size:
+            raise ValueError(
+                f"The new model's vocab_size is {model.vocab_size}, but this LLM's is "
+                f"{self.model.vocab_size}. Make a new LLM for it."
+            )
         if self._has_drafts:
             check_takes_drafts(model)
         self._signature = signature

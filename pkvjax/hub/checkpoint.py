@@ -70,6 +70,16 @@ class _Transposed(_Tensor):
         return super().read(rows).mT
 
 
+@dataclasses.dataclass(frozen=True)
+class _Held(_Tensor):
+    """One that has been worked out from others."""
+
+    array: np.ndarray
+
+    def read(self, rows: slice) -> np.ndarray:
+        return self.array[rows]
+
+
 class TensorFiles:
     """The tensors in some files. Opening them reads their headers and nothing more.
 
@@ -100,6 +110,15 @@ class TensorFiles:
         step = max(_CHUNK_ELEMENTS // math.prod(tensor.shape[1:]), 1)
         for start in range(0, tensor.shape[0], step):
             yield tensor.read(slice(start, min(start + step, tensor.shape[0])))
+
+    def pop(self, name: str) -> np.ndarray:
+        return self._tensors.pop(name).read(slice(None))
+
+    def put(self, name: str, array: np.ndarray) -> None:
+        self._tensors[name] = _Held(Path(), name, array.shape, DTYPE_CODES[array.dtype], array)
+
+    def rename(self, old: str, new: str) -> None:
+        self._tensors = {name.replace(old, new): x for name, x in self._tensors.items()}
 
     def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
         tensor = self._tensors[name]
@@ -204,9 +223,6 @@ class Checkpoint(TensorFiles):
         for chunk in self.chunks(name):
             digest.update(chunk.ravel().view(np.uint8).data)
         return digest.hexdigest()
-
-    def rename(self, old: str, new: str) -> None:
-        self._tensors = {name.replace(old, new): x for name, x in self._tensors.items()}
 
     def turn_to(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Qwen3-VL's experts are published transposed, and saved again as they are."""

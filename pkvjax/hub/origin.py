@@ -89,8 +89,8 @@ class Origin:
     def with_mtp(self, digests: Mapping[str, str]) -> Self:
         return dataclasses.replace(self, mtp=digests)
 
-    def untied(self) -> Self:
-        return dataclasses.replace(self, config={**self.config, "tie_word_embeddings": False})
+    def with_fields(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, config={**self.config, **fields})
 
     def adapted(self, has_lora: bool) -> Self:
         is_multimodal = has_lora and isinstance(self.place, Place) and self.place.is_multimodal

@@ -7,16 +7,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pkvjax.hub.checkpoint import EMBEDDING, HEAD
 from pkvjax.layers.layer_inputs import LayerEmbedding
-from pkvjax.layers.linear import (
-    RMSNorm,
-    matrix_of,
-    parameter,
-)
-from pkvjax.layers.weights import Weight
+from pkvjax.layers.linear import Adapted, RMSNorm, matrix_of, parameter
+from pkvjax.layers.weights import Weight, originals
 from pkvjax.ops.logprobs import Head, Logits, Scores, score_targets
-from pkvjax.ops.matmul import (
-    Operands,
-)
+from pkvjax.ops.matmul import Operands, matmul
 from pkvjax.ops.matrix import Matrix, take_rows
 from pkvjax.ops.norm import Norm, rms_norm
 
@@ -37,7 +31,8 @@ class EmbeddingAndHead(nnx.Module):
         size, hidden = shape
         self.settings, self.gain = settings, gain
         self.embedding = parameter(Weight((EMBEDDING,), (size,), hidden))
-        self.head = None if tied else parameter(Weight((HEAD,), (size,), hidden))
+        self.head = nnx.data(None if tied else parameter(Weight((HEAD,), (size,), hidden)))
+        self.on_embedding, self.on_head = Adapted(), Adapted()
         self.norm = RMSNorm("model.norm", hidden, norm)
         self.per_layer = per_layer
 
@@ -45,6 +40,10 @@ class EmbeddingAndHead(nnx.Module):
     def embed(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         """An id outside the vocabulary gets NaN, which its keys pass to the rest of its row."""
         rows = take_rows(matrix_of(self.embedding).dense(), tokens)
+        for update in self.on_embedding.updates():
+            a, b = (factor.astype(rows.dtype) for factor in update.factors)
+            ranks = update.masked(take_rows(b, tokens))
+            rows = matmul(Operands(ranks, Matrix(a.T), residual=rows), self.settings.backend)
         rows = self.settings.backend.elementwise(lambda rows: rows * self.gain, rows)
         return jnp.where(self.has(tokens)[:, None], rows, jnp.nan)
 
@@ -53,11 +52,10 @@ class EmbeddingAndHead(nnx.Module):
 
     @jax.jit
     def logits(self, x: Float[Array, "*tokens hidden"]) -> Logits:
-        operands = Operands(x, self._head(), self.norm.weight[...])
-        return self.settings.logits(operands, self.norm.settings)
+        return self.settings.logits(self._terms(x, self.norm.weight[...]), self.norm.settings)
 
     def logits_of_normed(self, x: Float[Array, "tokens hidden"]) -> Logits:
-        return self.settings.logits(Operands(x, self._head()))
+        return self.settings.logits(self._terms(x))
 
     @jax.jit
     def logits_at(
@@ -65,6 +63,10 @@ class EmbeddingAndHead(nnx.Module):
     ) -> Float[Array, "rows vocab"]:
         """The logits after the tokens `last`, and zeros for an index past the end."""
         padded = x if len(x) else jnp.zeros((1, x.shape[1]), x.dtype)
+        if (by_token := self.on_head.by_token) is not None:
+            self = jax.tree.map(lambda array: array, self)
+            choices = jnp.take(by_token.choices, last, mode="clip")
+            self.on_head.by_token = nnx.data(by_token._replace(choices=choices))
         return self.logits(jnp.take(padded, last, axis=0, mode="fill", fill_value=0))
 
     def score(
@@ -76,8 +78,18 @@ class EmbeddingAndHead(nnx.Module):
     ) -> Scores:
         """What `logits` and a log-softmax would give, in much less memory."""
         x = rms_norm(x, self.norm.weight[...], self.norm.settings, self.settings.backend)
-        operands = x, self._head(), targets, temperature
+        operands = self._terms(x), targets, temperature
         return score_targets(self.settings, *operands, with_entropy=with_entropy)
 
-    def _head(self) -> Matrix:
-        return matrix_of(self.embedding if self.head is None else self.head)
+    def output_matrix(self) -> nnx.Variable:
+        """A tied head stays the base model's embedding when an adapter replaces that."""
+        if self.head is not None:
+            return self.head
+        return originals(self).get("embedding", self.embedding)
+
+    def _terms(self, x: Array, gain: Array | None = None) -> list[Operands]:
+        """The matmuls whose sum is the logits: the head's, and that of any LoRA."""
+        own = Operands(x, matrix_of(self.output_matrix()), gain)
+        options = {"norm": self.norm.settings, "dtype": own.matrix.dtype}
+        updates = self.on_head.updates()
+        return [own, *(each.term(own, self.settings.backend, **options) for each in updates)]

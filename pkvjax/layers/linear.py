@@ -1,7 +1,7 @@
 """Linear layers and norms, and how a mesh divides them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from pkvjax._sharding import Split
 from pkvjax.layers.context import Context
-from pkvjax.layers.lora import ByToken, Update, fused_factors, is_updated, updates_of
+from pkvjax.layers.lora import ByToken, Update, is_updated, updates_of
 from pkvjax.layers.weights import Weight
 from pkvjax.ops.backend import XLA, Backend
-from pkvjax.ops.matmul import Activation, Operands, dot, epilogue, matmul
+from pkvjax.ops.matmul import Activation, Operands, epilogue, matmul
 from pkvjax.ops.matrix import Matrix
 from pkvjax.ops.norm import Norm, rms_norm
 
@@ -33,6 +33,21 @@ class Divided(nnx.Module):
     """A module whose arrays a mesh divides along `split_axis`, if they have it."""
 
     split_axis: int | None
+    inputs_axis: ClassVar[int] = 1  # of its matrices
+
+
+class Adapted(Divided):
+    """A module that can hold LoRA for one weight, which as a rule is its own."""
+
+    by_token: ByToken | None = None  # set for one step, in which requests choose their adapters
+
+    def __init__(self, split_axis: int | None = None) -> None:
+        self.split_axis = split_axis
+        self.lora: nnx.Dict | None = nnx.data(None)  # a `LoRA` for each of some projections
+
+    def updates(self) -> list[Update]:
+        """What LoRA adds to the weight."""
+        return updates_of(self.lora, self.by_token)
 
 
 class RMSNorm(Divided):
@@ -52,10 +67,8 @@ class RMSNorm(Divided):
         return rms_norm(x, self.weight[...], self.settings, _backend(context), over)
 
 
-class Linear(Divided):
+class Linear(Adapted):
     """The linear layers `names` of a checkpoint as one matmul. `Weight` describes the layout."""
-
-    by_token: ByToken | None = None  # set for one step, in which requests choose their adapters
 
     def __init__(
         self,
@@ -70,10 +83,9 @@ class Linear(Divided):
         weights = tuple(f"{name}.weight" for name in names)
         biases = tuple(f"{name}.bias" for name in names)
         bias_axis = 0 if split_axis == 0 else None
-        self.split_axis = split_axis
+        super().__init__(split_axis)
         self.weight = parameter(Weight(weights, sections, inputs, groups, split_axis))
         self.bias = parameter(Weight(biases, sections, None, groups, bias_axis)) if bias else None
-        self.lora: nnx.Dict | None = nnx.data(None)  # a `LoRA` for each of some projections
 
     def __call__(
         self,
@@ -104,10 +116,7 @@ class Linear(Divided):
             return fused()
         y = matmul(operands, backend, norm=settings)
         for update in updates:
-            # Beside the weight and not added to it, where 16 bits would lose a small update.
-            a, b = (Matrix(factor.astype(y.dtype)) for factor in update.factors)
-            ranks = update.masked(matmul(Operands(x, a, gain), backend, norm=settings))
-            y = matmul(Operands(ranks, b, residual=y), backend)
+            y = matmul(update.term(operands, backend, norm=settings)._replace(residual=y), backend)
         y = context.summed(y) if context and is_partial else y
 
         def finish(y: Array, bias: Array | None, residual: Array | None) -> Array:
@@ -119,16 +128,6 @@ class Linear(Divided):
             # A token without an update must be rounded as it is in a model that has none.
             return jnp.where(is_updated(self.lora, self.by_token)[:, None], y, fused())
         return y
-
-    def updates(self) -> list[Update]:
-        """What LoRA adds to the weight."""
-        return updates_of(self.lora, self.by_token)
-
-    def merged_weight(self) -> Float[Array, "outputs inputs"]:
-        """The weight with its LoRA added in float32."""
-        assert self.lora is not None
-        weight, (a, b) = matrix_of(self.weight).dense(), fused_factors(self.lora)
-        return (weight.astype(jnp.float32) + dot(b, a.T)).astype(weight.dtype)
 
 
 def _backend(context: Context | None) -> Backend:
@@ -172,7 +171,7 @@ def weight_specs(module: nnx.Module, split: Split) -> Any:
         if not has_axis(node) or (axis := node.split_axis) is None:
             return jax.tree.map(lambda _: P(), node)
         # Of LoRA's factors, only B has the weight's outputs, and only A its inputs.
-        names = "lora_a" if axis == 0 else "lora_b", "choices", "is_used"
+        names = "lora_b" if axis == node.inputs_axis else "lora_a", "choices", "is_used"
         whole = set(map(jax.tree_util.GetAttrKey, names))
         return jax.tree.map_with_path(
             lambda path, x: split.spec(axis if axis < x.ndim and whole.isdisjoint(path) else None),

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -37,6 +37,11 @@ class Buffer(nnx.Variable):
 
 class Float32Buffer(Buffer):
     """A buffer that stays in float32 whatever the model's dtype."""
+
+
+def originals(module: nnx.Module) -> Mapping[str, nnx.Variable]:
+    """The base model's variables, for those of a module's own that an adapter has replaced."""
+    return getattr(module, "replaced", {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +90,10 @@ class Weight:
 
     def as_stored_in(self, checkpoint: TensorFiles) -> Self:
         """transformers saves experts apart or stacked, depending on how it is asked."""
-        if self.stack is None or self.stack.name not in checkpoint:
-            return self
-        return dataclasses.replace(self, names=(self.stack.name,))
+        return self.stacked() if self.stack is not None and self.stack.name in checkpoint else self
+
+    def stacked(self) -> Self:
+        return self if self.stack is None else dataclasses.replace(self, names=(self.stack.name,))
 
     def expert(self, index: int) -> Self:
         names = tuple(name.format(index) for name in self.names)

@@ -5,7 +5,7 @@ A family's reader makes the description from a config.
 
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,8 @@ from pkvjax.layers.attention import AttentionSettings
 from pkvjax.layers.delta_rule import DeltaRuleSettings
 from pkvjax.layers.embedding import EmbeddingAndHead
 from pkvjax.layers.layer_inputs import LayerEmbedding
-from pkvjax.layers.linear import is_linear
 from pkvjax.layers.moe.experts import MixtureSettings
 from pkvjax.layers.moe.router import RouterSettings
-from pkvjax.layers.weights import Weight
 from pkvjax.models.decoder import DecoderLayer, LayerSettings
 from pkvjax.ops.backend import Backend
 from pkvjax.ops.logprobs import Head
@@ -75,6 +73,7 @@ class Architecture:
     logit_cap: float | None
     logit_gain: float
     max_context: int
+    has_replacements: bool = False  # whether an adapter has put weights in the place of some
     backend: Backend = dataclasses.field(default_factory=Backend)
     origin: Origin
     key_bias: KeyBias = dataclasses.field(default_factory=KeyBias, compare=False, repr=False)
@@ -94,6 +93,13 @@ class Architecture:
     def attentions(self) -> list[AttentionSettings]:
         """The mixers of the layers that attend."""
         return [x.mixer for x in self.layers if isinstance(x.mixer, AttentionSettings)]
+
+    def with_vocabulary(self, size: int, tied: bool) -> Self:
+        """Its config changes with it."""
+        fields = {"vocab_size": size} if size != self.vocab_size else {}
+        fields |= {"tie_word_embeddings": tied} if tied != self.tied else {}
+        origin = self.origin.with_fields(**fields)
+        return dataclasses.replace(self, vocab_size=size, tied=tied, origin=origin)
 
     def check_invariance(self, mesh: Mesh | None) -> None:
         """Refuses a model that cannot be batch-invariant."""
@@ -135,40 +141,3 @@ def build(architecture: Architecture, mesh: Mesh | None) -> tuple[EmbeddingAndHe
         per_layer=LayerEmbedding(*shape, len(layers), size, norm) if size else None,
     )
     return ends, layers
-
-
-def described(model: Any) -> list[tuple[Any, Any]]:
-    """Each linear layer and each other array of `model`, after its abstract counterpart.
-
-    The abstract model knows their names in a checkpoint, which like layers cannot hold themselves.
-    """
-    vocabulary, layers = build(model._architecture, model.mesh)
-    plans = _by_path(vocabulary, ".vocabulary") | _by_path(layers, ".layers")
-    found = {
-        path: x for path, x in _by_path(model, "").items() if not path.startswith("._attention")
-    }
-    if odd := sorted(found.keys() - plans.keys()) or sorted(plans.keys() - found.keys()):
-        raise ValueError(
-            f"model{odd[0].removesuffix('.value')} has been added, replaced or removed, so the "
-            "model no longer has a checkpoint's layout. For LoRA, use with_lora alone; store a "
-            "model with modules of your own through nnx.state."
-        )
-    return [(plan, found[path]) for path, plan in plans.items()]
-
-
-def base_weights(model: Any) -> list[tuple[Weight, Any]]:
-    """Each array of `model` but those of LoRA, after its description."""
-    pairs = []
-    for plan, node in described(model):
-        if not is_linear(node):
-            pairs.append((plan, node))
-            continue
-        pairs.append((plan.weight.get_value(), node.weight.get_value()))
-        if node.bias is not None:
-            pairs.append((plan.bias.get_value(), node.bias.get_value()))
-    return pairs
-
-
-def _by_path(module: Any, prefix: str) -> dict[str, Any]:
-    nodes = jax.tree.leaves_with_path(module, is_leaf=is_linear)
-    return {prefix + jax.tree_util.keystr(path): node for path, node in nodes}

@@ -293,13 +293,17 @@ class CausalLM(nnx.Module):
         alpha: float | None = None,
         targets: Iterable[str] | None = None,
         seed: int = 0,
+        modules_to_save: Iterable[str] = (),
     ) -> Self:
         """The model with LoRA, which starts as no change. Its arrays are float32 `nnx.LoRAParam`s.
 
-        `targets` are Hugging Face names such as `"q_proj"`, by default every projection of the
-        layers. Updates are scaled by `alpha / rank`, and `alpha` defaults to `rank`.
+        `targets` are Hugging Face names such as `"q_proj"`, by default every linear layer of the
+        decoder. Others are `"lm_head"`, `"embed_tokens"`, a router, `"experts.gate_up_proj"` and
+        `"experts.down_proj"`. Updates are scaled by `alpha / rank`, and `alpha` defaults to `rank`.
+
+        The weights of `modules_to_save` become `nnx.LoRAParam`s too, to be trained and saved whole.
         """
-        return adapters.with_new_lora(self, rank, alpha, targets, seed)
+        return adapters.with_new_lora(self, rank, alpha, targets, seed, modules_to_save)
 
     def with_attention(
         self,

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, UInt32
 from pkvjax.hub.checkpoint import TensorFiles
 from pkvjax.hub.origin import Seed
 from pkvjax.layers.weights import Weight, checkpoint_source, place, random_source
-from pkvjax.models.architecture import base_weights
+from pkvjax.models.inventory import base_weights
 
 _PRECISIONS = jnp.float32, jnp.bfloat16, jnp.float16
 _SAMPLE_SIZE = 256

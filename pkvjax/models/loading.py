@@ -16,10 +16,11 @@ from pkvjax.hub.origin import Place
 from pkvjax.hub.pretrained import Pretrained
 from pkvjax.layers.moe.experts import MixtureSettings
 from pkvjax.layers.weights import Weight, checkpoint_source, default_dtype, materialise
-from pkvjax.models.adapters import Model, read_adapter, with_lora_from
-from pkvjax.models.architecture import Architecture, base_weights
+from pkvjax.models.adapters import read_adapter, with_adapter
+from pkvjax.models.architecture import Architecture
 from pkvjax.models.families import read_architecture
 from pkvjax.models.fingerprint import Fingerprint, join_samples, sample
+from pkvjax.models.inventory import Model, base_weights
 from pkvjax.ops.backend import Backend
 
 # By folder, files and layout, so that a run which saves adapters reads their base only once.
@@ -40,7 +41,7 @@ def load_weights(abstract: Model, pretrained: Pretrained, dtype: np.dtype | None
     checkpoint = Checkpoint(base.weights())
     if architecture.tied and checkpoint.has_own_head:
         # transformers uses such a head whatever the config says.
-        architecture = replace(architecture, tied=False, origin=architecture.origin.untied())
+        architecture = architecture.with_vocabulary(architecture.vocab_size, tied=False)
         abstract = type(abstract)(architecture, abstract.mesh)
     origin = architecture.origin.with_mtp(checkpoint.mtp_digests())
     _fit(checkpoint, abstract)
@@ -62,7 +63,7 @@ def load_weights(abstract: Model, pretrained: Pretrained, dtype: np.dtype | None
         origin.remember(Place.of(pretrained.adapter.folder / CONFIG))
     if lora is not None:
         _check_is_base(model, pretrained)
-        model = with_lora_from(model, *lora)
+        model = with_adapter(model, lora)
     pretrained.check_unchanged()
     return model
 

@@ -4,7 +4,6 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,20 @@ from jax.sharding import PartitionSpec as P
 
 from pkvjax._checks import positive_int
 from pkvjax._sharding import least_of_all_processes
-from pkvjax.hub.adapter import adapter_config, short_name, stored_name
+from pkvjax.hub.adapter import adapter_config
+from pkvjax.hub.factors import Factor
 from pkvjax.hub.files import CONFIG, Location, check_location, has_adapter, has_weights
+from pkvjax.hub.module_names import PREFIX, short_name, todays_name
 from pkvjax.hub.origin import Place, Seed
 from pkvjax.hub.source import Source
 from pkvjax.hub.text_files import TOKENIZER, with_tokenizer
 from pkvjax.hub.writing import Tensor, write_adapter, write_checkpoint
 from pkvjax.layers.weights import DTYPES, Weight
-from pkvjax.models.adapters import check_mergeable, merged_weight, projections
-from pkvjax.models.architecture import base_weights
+from pkvjax.models.adapters import check_mergeable
 from pkvjax.models.fingerprint import Fingerprint, join_samples, sample
+from pkvjax.models.inventory import base_weights, projections, sites
 from pkvjax.models.loading import stored_fingerprint
+from pkvjax.models.replacing import folded, replacements
 
 _CHUNK_ELEMENTS = 1 << 20
 _TRACED = "A model cannot be saved under jit or grad. Return it and save it outside."
@@ -36,11 +38,11 @@ def save_checkpoint(
 ) -> None:
     folder = _checked_folder(folder)
     max_shard_bytes = positive_int("max_shard_bytes", max_shard_bytes)
-    merges = {
-        projection.fused: functools.partial(merged_weight, linear, model.mesh)
-        for projection, linear in projections(model).values()
-        if linear.lora is not None
-    }
+    model = folded(model)
+    adapted = {site.weight: site for site in sites(model) if site.holder.lora is not None}
+    # A weight's tensors are written one after another, and there may be hundreds.
+    merge = functools.lru_cache(1)(lambda weight: adapted[weight].merged(model.mesh))
+    merges = {weight: functools.partial(merge, weight) for weight in adapted}
     origin, pairs = model._architecture.origin, base_weights(model)
     tensors = [x for weight, array in pairs for x in _tensors(weight, array, merges.get(weight))]
     if check_mergeable(model) is not None:
@@ -56,13 +58,28 @@ def save_checkpoint(
 
 def save_adapter(model: Any, folder: Location) -> None:
     folder, found = _checked_folder(folder), projections(model)
-    settings, tensors = {}, []
-    for module, (projection, linear) in found.items():
-        if linear.lora is not None and short_name(module) in linear.lora:
-            lora = linear.lora[short_name(module)]
-            settings[module] = lora.settings
-            a, b = projection.factors(lora.settings.rank)
-            tensors += _tensors(a, lora.lora_a.get_value()) + _tensors(b, lora.lora_b.get_value())
+    loras = {
+        name: site.holder.lora[short_name(name)]
+        for name, (_, site) in found.items()
+        if site.holder.lora is not None and short_name(name) in site.holder.lora
+    }
+    settings, tensors = {name: lora.settings for name, lora in loras.items()}, []
+    for module, lora in loras.items():
+        projection, rank = found[module][0], lora.settings.rank
+        parts = Factor.pair(module, projection.shape, rank), projection.factors(rank)
+        for factor, weight, variable in zip(*parts, (lora.lora_a, lora.lora_b), strict=True):
+            [tensor] = _tensors(weight, variable.get_value())
+            chunks = functools.partial(_as_stored, factor, tensor)
+            stored = factor.stored_name(loras), factor.stored_shape
+            tensors.append(Tensor(*stored, tensor.dtype, chunks))
+    replaced = []
+    for weight, array in replacements(model):
+        for tensor in _tensors(weight.stacked(), array):
+            if (module := tensor.name.removesuffix(".weight")) in loras:
+                tensor = tensor._replace(name=f"{module}.base_layer.weight")
+            else:
+                replaced.append(tensor.name)
+            tensors.append(tensor)
     if not settings:
         raise ValueError("The model has no LoRA to save. Call with_lora, or use save_pretrained.")
     for weight, array in base_weights(model):
@@ -73,17 +90,14 @@ def save_adapter(model: Any, folder: Location) -> None:
         name, revision, is_multimodal = base.name, base.revision, base.is_multimodal
     else:
         _check_untrained(model, fingerprint)
-    config = adapter_config(
-        settings,
-        list(found),
-        name,
-        revision,
-        has_experts=model._architecture.router is not None,
-        is_multimodal=is_multimodal,
-    )
-    tensors = [tensor._replace(name=stored_name(tensor.name, is_multimodal)) for tensor in tensors]
+    config = adapter_config(settings, found, replaced, name, revision, is_multimodal=is_multimodal)
+    tensors = [x._replace(name=PREFIX + todays_name(x.name, is_multimodal)) for x in tensors]
     about = config, fingerprint, base and base.folder, origin
     _write_once(model, tensors, functools.partial(write_adapter, folder, *about))
+
+
+def _as_stored(factor: Factor, tensor: Tensor) -> Iterator[np.ndarray]:
+    yield np.ascontiguousarray(factor.to_stored(np.concatenate(list(tensor.chunks()))))
 
 
 def _find_base(model: Any, fingerprint: Fingerprint, folder: Path) -> Place | None:
@@ -171,12 +185,17 @@ def _check_array(weight: Weight, array: Any) -> None:
 def _tensors(weight: Weight, array: Any, compute: Callable[[], Any] | None = None) -> list[Tensor]:
     """The tensors that `array` fuses. `compute` gives an array to save in its place."""
     _check_array(weight, array)
+    whole = compute or (lambda: array)
+
+    def expert(index: int) -> Any:
+        return whole()[index]
+
     if weight.stack is None or weight.is_stacked:
-        return _unfused(weight, array.dtype, compute or (lambda: array))
+        return _unfused(weight, array.dtype, whole)
     return [
         tensor
         for i in range(weight.stack.experts)
-        for tensor in _unfused(weight.expert(i), array.dtype, functools.partial(getitem, array, i))
+        for tensor in _unfused(weight.expert(i), array.dtype, functools.partial(expert, i))
     ]
 
 

@@ -17,9 +17,10 @@ Experts = Int32[Array, "tokens top_k"]
 
 # With this many experts to a choice, few are chosen twice, and sorting would cost more than that.
 _EXPERTS_TO_A_CHOICE = 4
+_KERNELS_GRANULE = 64
 
 
-def arrange(experts: Experts, matrices: Matrix, backend: Backend) -> "ByExpert | ByToken":
+def arrange(experts: Experts, matrices: Matrix, backend: Backend) -> "Rows":
     """The order of rows in which matrices like these are multiplied fastest."""
     count, alignment = len(matrices.values), None
     is_few = len(experts) == 1 or experts.size * _EXPERTS_TO_A_CHOICE <= count
@@ -36,8 +37,15 @@ class ByToken(NamedTuple):
     experts: Experts
     backend: Backend
 
+    @property
+    def granule(self) -> int:
+        return 1
+
     def dispatch(self, x: Float[Array, "tokens hidden"]) -> Routed:
         return x  # `multiply` repeats it
+
+    def of_tokens(self, values: Array) -> Array:
+        return jnp.repeat(values, self.experts.shape[1], axis=0)
 
     def multiply(self, x: Routed, matrices: Matrix, activation: Activation | None = None) -> Routed:
         def plain(x: Array, matrices: Array, experts: Array) -> Routed:
@@ -83,6 +91,15 @@ class ByExpert(NamedTuple):
         choices = places.set(jnp.arange(count, dtype=jnp.int32), unique_indices=True)
         return cls(groups, rows, choices, backend)
 
+    @property
+    def granule(self) -> int:
+        """`multiply` takes any matrices whose sizes are multiples of this."""
+        return _KERNELS_GRANULE if self.groups.is_padded else 1
+
+    def of_tokens(self, values: Array) -> Array:
+        """For each row, the value of its token."""
+        return jnp.take(values, self.choices // self.rows.shape[1], axis=0, mode="clip")
+
     def dispatch(self, x: Float[Array, "tokens hidden"]) -> Routed:
         def plain(x: Array, order: ByExpert) -> Routed:
             # By way of float32, in which a token's gradient is then summed.
@@ -103,6 +120,9 @@ class ByExpert(NamedTuple):
 
     def collect(self, y: Routed) -> Float[Array, "tokens top_k hidden"]:
         return _permute(y, self.rows.ravel(), self.choices).reshape(*self.rows.shape, y.shape[1])
+
+
+Rows = ByExpert | ByToken
 
 
 @jax.custom_vjp

@@ -1,13 +1,13 @@
 """Matmuls with weights, and the prologue and epilogue that a GPU kernel fuses into them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 import pallas_kernels
 from pkvjax.attention.invariance import check_dtype
@@ -84,6 +84,14 @@ def matmul(
         kernel = pallas_kernels.choose_matmul(fusion, x, matrix, gain, residual)
     following = operands.following and operands.following.values
     return backend.run(plain, kernel, x, matrix, gain, residual, following)
+
+
+def sum_of_matmuls(
+    terms: Sequence[Operands], backend: Backend, norm: Norm | None = None
+) -> Float32[Array, "*tokens outputs"]:
+    """`norm` is for those of the terms that have a gain."""
+    products = (matmul(term, backend, norm=norm, dtype=jnp.float32) for term in terms)
+    return functools.reduce(functools.partial(backend.elementwise, jnp.add), products)
 
 
 def dot(

@@ -4,7 +4,7 @@ Each adapter is made and saved by PEFT, then loaded and saved again by pkvjax. T
 of PEFT's own model, of PEFT on our `save_adapter`, and of transformers on our `save_pretrained`.
 
 Needs torch and peft. From the repository's root: python -m tests.data.make_adapter_references
-With the names of some families as arguments, the others stay as they are.
+With the names of some cases as arguments, the others stay as they are.
 """
 
 import json
@@ -22,6 +22,7 @@ from pkvjax import CausalLM
 from tests.data.make_family_references import build
 from tests.models import tiny
 
+WEIGHTS = "adapter_model.safetensors"
 CASES = {
     "llama2": {"target_modules": "all-linear", "r": 4, "lora_alpha": 8, "lora_dropout": 0.1},
     "qwen3": {"target_modules": ["q_proj", "v_proj"], "r": 3, "use_rslora": True},
@@ -41,6 +42,25 @@ CASES = {
     "qwen3.5": {"target_modules": "all-linear", "r": 2, "rank_pattern": {"in_proj_z": 3}},
     "qwen3.5-moe": {"target_modules": ["in_proj_z", "in_proj_a", "shared_expert_gate"], "r": 2},
     "qwen3-next": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"], "r": 2},
+    # After the family and a plus, these say what else they adapt.
+    "llama2+ends": {"target_modules": ["embed_tokens", "lm_head", "v_proj"], "r": 2},
+    "qwen3+ends": {"target_modules": ["embed_tokens", "lm_head"], "r": 2, "lora_alpha": 3},
+    "qwen3+whole": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "norm"]},
+    "llama2+whole": {"target_modules": "all-linear", "modules_to_save": ["lm_head", "1.mlp"]},
+    "qwen3-moe+experts": {"target_modules": "all-linear", "r": 2},
+    "qwen3-moe+whole": {"target_modules": ["q_proj"], "modules_to_save": ["gate", "experts"]},
+    "mixtral+experts": {"target_modules": ["w1", "w2", "w3", "gate"], "r": 2},
+    "gpt-oss+experts": {
+        "target_modules": ["q_proj"],
+        "target_parameters": ["mlp.experts.gate_up_proj", "1.mlp.experts.down_proj"],
+        "r": 3,
+    },
+    "deepseek-v3+experts": {"target_modules": ["down_proj", "gate"], "r": 2},
+    "gemma4-moe+experts": {
+        "target_modules": ["router.proj"],
+        "target_parameters": ["experts.gate_up_proj"],
+        "r": 2,
+    },
 }
 
 
@@ -55,15 +75,15 @@ def read_config(folder):
     return json.loads((folder / "adapter_config.json").read_text())
 
 
-def run(family, folder):
-    model = peft.get_peft_model(
-        build(family), peft.LoraConfig(task_type="CAUSAL_LM", **CASES[family])
-    )
-    shapes = {name: list(x.shape) for name, x in peft.get_peft_model_state_dict(model).items()}
+def run(name, folder):
+    family, config = name.partition("+")[0], peft.LoraConfig(task_type="CAUSAL_LM", **CASES[name])
+    model = peft.get_peft_model(build(family), config)
+    state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    shapes = {name: list(x.shape) for name, x in state.items()}
     tensors = {name: torch.from_numpy(x) for name, x in tiny.adapter_tensors(shapes).items()}
     peft.set_peft_model_state_dict(model, tensors)
-    model.save_pretrained(folder / "theirs")
-    assert load_file(folder / "theirs/adapter_model.safetensors").keys() == shapes.keys()
+    model.save_pretrained(folder / "theirs", save_embedding_layers=False)
+    assert load_file(folder / "theirs" / WEIGHTS).keys() == shapes.keys()
 
     ours = CausalLM.from_pretrained(tiny.save(folder / "base", family), adapter=folder / "theirs")
     ours.save_adapter(folder / "ours")
@@ -79,6 +99,8 @@ def run(family, folder):
         "shapes": shapes,
         "our_config": read_config(folder / "ours") | {"base_model_name_or_path": None},
     }
+    saved = {n: list(x.shape) for n, x in load_file(folder / "ours" / WEIGHTS).items()}
+    case |= {} if saved == shapes else {"our_shapes": saved}
     return case, np.stack([logits_of(each, family) for each in models])
 
 

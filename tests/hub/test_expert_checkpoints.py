@@ -100,12 +100,3 @@ def test_kimi_and_the_layers_that_predict_further_tokens(tmp_path):
     assert_same_weights(kimi, tiny.save(tmp_path, "deepseek-v3"))
     CausalLM.from_pretrained(kimi).save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "deepseek_v3"
-
-
-def test_an_adapter_of_routed_experts_is_refused(tmp_path):
-    shapes = {"base_model.model.model.layers.0.mlp.experts.0.up_proj.lora_A.weight": (3, 96)}
-    adapter = tiny.save_adapter(tmp_path / "adapter", "qwen3", tiny.adapter_tensors(shapes))
-    with pytest.raises(
-        ValueError, match=r"experts\.0\.up_proj.* cannot have LoRA.*merge_and_unload"
-    ):
-        CausalLM.from_pretrained(tiny.save(tmp_path, "qwen3-moe"), adapter=adapter)

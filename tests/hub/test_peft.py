@@ -38,10 +38,11 @@ def assert_same(a, b):
     jax.tree.map(np.testing.assert_array_equal, nnx.state(a), nnx.state(b))
 
 
-@pytest.mark.parametrize("family", quick_only(["gemma3"], list(tiny.adapters())))
-def test_adapters_cross_both_ways_and_merge(family, tmp_path):
-    case, options = tiny.adapters()[family], {"dtype": jnp.float32, "implementation": "xla"}
-    base, theirs = tiny.save(tmp_path / "base", family), tiny.save_adapter(tmp_path, family)
+@pytest.mark.parametrize("name", quick_only(["gemma3", "qwen3+ends"], list(tiny.adapters())))
+def test_adapters_cross_both_ways_and_merge(name, tmp_path):
+    family = name.partition("+")[0]
+    case, options = tiny.adapters()[name], {"dtype": jnp.float32, "implementation": "xla"}
+    base, theirs = tiny.save(tmp_path / "base", family), tiny.save_adapter(tmp_path, name)
     model = CausalLM.from_pretrained(base, adapter=theirs, **options)
 
     # What PEFT loaded for the stored logits is what we save now.
@@ -49,7 +50,10 @@ def test_adapters_cross_both_ways_and_merge(family, tmp_path):
     config = json.loads((tmp_path / "ours/adapter_config.json").read_text())
     assert config == case["our_config"] | {"base_model_name_or_path": str(base)}
     tensors = load_file(tmp_path / "ours/adapter_model.safetensors")
-    np.testing.assert_equal(tensors, tiny.adapter_tensors(case["shapes"]))
+    if "our_shapes" in case:
+        assert {name: list(x.shape) for name, x in tensors.items()} == case["our_shapes"]
+    else:
+        np.testing.assert_equal(tensors, tiny.adapter_tensors(case["shapes"]))
     assert_same(CausalLM.from_pretrained(tmp_path / "ours", **options), model)
 
     model.save_pretrained(tmp_path / "merged")
@@ -58,7 +62,7 @@ def test_adapters_cross_both_ways_and_merge(family, tmp_path):
     with np.load(tiny.DATA / "adapters.npz") as stored:
         for each in (model, merged):
             logits, _ = feed(each, new_cache(each, rows=1), tiny.references()[family]["tokens"][:1])
-            assert np.abs(logits - stored[family]).max() < 1e-4
+            assert np.abs(logits - stored[name]).max() < 1e-4
 
 
 def test_an_adapter_beside_its_weights_or_alone(base, adapted, tmp_path):
@@ -109,10 +113,11 @@ def test_a_state_dict_in_bfloat16_with_the_adapters_name(base, adapted, tmp_path
         ({"use_dora": True}, r"use_dora is True \(DoRA\).*merge_and_unload"),
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"bias": "all"}, "bias is 'all'"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save is"),
+        ({"modules_to_save": ["lm_head"]}, r"missing: lm_head\.weight"),
+        ({"modules_to_save": "lm_head"}, "modules_to_save must be a list"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
         ({"an_option_yet_to_come": 2}, "an_option_yet_to_come is 2"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "target_modules has lm_head"),
+        ({"target_modules": ["q_proj", "lm_head"]}, r"missing: lm_head\.lora_A"),
         ({"target_modules": ["c_attn"]}, "c_attn.*the model has.*q_proj"),
         ({"target_modules": "*_proj"}, "no regular expression"),
         ({"r": 4}, r"misshapen.*\[3, 96\] instead of \[4, 96\]"),

@@ -139,9 +139,9 @@ def test_weight_decay_spares_the_buffers_alone(family, buffers, tmp_path):
     assert len(jax.tree.leaves(nnx.state(model, nnx.Param))) == len(before) - len(buffers)
 
 
-def test_lora_leaves_the_routed_experts_alone(tmp_path):
+def test_lora_leaves_the_routed_experts_alone_unless_they_are_named(tmp_path):
     model = load(tiny.save(tmp_path / "base", "deepseek-v3"))
-    with pytest.raises(ValueError, match=r"'experts\.0\.up_proj'.*routed experts .* cannot have"):
+    with pytest.raises(ValueError, match=r"'experts\.0\.up_proj'.*experts\.gate_up_proj"):
         model.with_lora(2, targets=["experts.0.up_proj"])
     adapted = model.with_lora(2, targets=["up_proj"])
     adapted.save_adapter(tmp_path / "adapter")

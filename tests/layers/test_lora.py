@@ -171,7 +171,7 @@ def test_bfloat16_through_the_kernels():
         ({"rank": 0}, ValueError, "rank must be"),
         ({"alpha": -1}, ValueError, "alpha must be above 0 and finite, got -1"),
         ({"alpha": "8"}, TypeError, "alpha must be one number"),
-        ({"targets": ["q_proj", "lm_head"]}, ValueError, "holds 'lm_head', .* q_proj, k_proj"),
+        ({"targets": ["q_proj", "c_attn"]}, ValueError, "holds 'c_attn', .* q_proj, k_proj"),
         ({"targets": []}, ValueError, "targets is empty"),
     ],
 )

@@ -11,13 +11,14 @@ from jaxtyping import Array, Float
 
 from pkvjax._sharding import varying_alike
 from pkvjax.layers.context import Context, Hidden
-from pkvjax.layers.linear import Divided, Linear, RMSNorm, matrix_of, parameter, project
+from pkvjax.layers.linear import Adapted, Linear, RMSNorm, matrix_of, parameter, project
 from pkvjax.layers.mlp import GatedMLP, MLPSettings
 from pkvjax.layers.moe.router import Choice, Router, RouterSettings
 from pkvjax.layers.weights import Stack, Weight
-from pkvjax.ops.expert_dispatch import arrange
-from pkvjax.ops.matmul import ACTIVATIONS
-from pkvjax.ops.matrix import take_rows
+from pkvjax.ops.expert_dispatch import Rows, arrange
+from pkvjax.ops.grouped_matmul import Routed
+from pkvjax.ops.matmul import ACTIVATIONS, Activation, epilogue
+from pkvjax.ops.matrix import Matrix, take_rows
 from pkvjax.ops.sums import sum_of_few
 
 _ByChoice = Float[Array, "tokens top_k hidden"]
@@ -51,18 +52,36 @@ class MixtureSettings(MLPSettings):
         return {"an expert's width": self.width} | shared
 
 
-class ExpertLinear(Divided):
+class ExpertLinear(Adapted):
     """A linear layer of each expert. `weight` describes one, and `stack` their tensor."""
+
+    inputs_axis = 2
 
     def __init__(self, weight: Weight, stack: Stack, *, bias: bool) -> None:
         assert weight.split_axis is not None
-        self.split_axis = weight.split_axis + 1
+        super().__init__(weight.split_axis + 1)
         self.weight = parameter(
             dataclasses.replace(weight, stack=stack, split_axis=self.split_axis)
         )
         name, axis = f"{stack.name}_bias", 1 if weight.split_axis == 0 else None
         biases = Weight((name,), weight.sections, split_axis=axis, stack=Stack(name, stack.experts))
         self.bias = parameter(biases) if bias else None
+
+    def __call__(self, x: Routed, rows: Rows, activation: Activation | None = None) -> Routed:
+        """Each row times its expert's matrix. The bias is left to the caller."""
+        matrices, backend = matrix_of(self.weight), rows.backend
+        if self.lora is None:
+            return rows.multiply(x, matrices, activation)
+        [update] = self.updates()
+        a, b = (factor.astype(matrices.dtype) for factor in update.factors)
+        spare = -a.shape[1] % rows.granule
+        a, b = jnp.pad(a, ((0, 0), (0, spare), (0, 0))), jnp.pad(b, ((0, 0), (0, 0), (0, spare)))
+        ranks = rows.multiply(x, Matrix(a))
+        if update.applies is not None:
+            ranks = jnp.where(rows.of_tokens(update.applies), ranks, 0)
+        terms = rows.multiply(x, matrices), rows.multiply(ranks, Matrix(b))
+        gate = functools.partial(epilogue, activation=activation)
+        return backend.elementwise(gate, backend.elementwise(jnp.add, *terms))
 
 
 class Experts(nnx.Module):
@@ -112,15 +131,15 @@ class Experts(nnx.Module):
         x, experts = varying_alike((x.astype(gate_up.dtype), choice.experts), gate_up)
         rows = arrange(experts, down, backend)
         if (clamp := settings.clamped_gate) is None or self.gate_up.bias is None:
-            gated = rows.multiply(rows.dispatch(x), gate_up, ACTIVATIONS[settings.activation])
+            gated = self.gate_up(rows.dispatch(x), rows, ACTIVATIONS[settings.activation])
         else:
 
             def gate(pairs: Array, biases: Array, rows: Any) -> Array:
                 return _clamped_gate(rows.add_bias(pairs, biases), clamp)
 
-            pairs = rows.multiply(rows.dispatch(x), gate_up)
+            pairs = self.gate_up(rows.dispatch(x), rows)
             gated = backend.elementwise(gate, pairs, self.gate_up.bias[...], rows)
-        return rows.collect(rows.multiply(gated, down))
+        return rows.collect(self.down(gated, rows))
 
 
 def _weighted(order_free: bool, values: _ByChoice, weights: Float[Array, "tokens top_k"]) -> Hidden:

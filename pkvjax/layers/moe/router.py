@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
-from pkvjax.layers.linear import matrix_of, parameter
+from pkvjax.layers.linear import Adapted, matrix_of, parameter
 from pkvjax.layers.weights import Float32Buffer, Float32Param, Weight
 from pkvjax.ops.backend import XLA, Backend
-from pkvjax.ops.matmul import Operands, matmul
+from pkvjax.ops.matmul import Operands, sum_of_matmuls
 from pkvjax.ops.norm import Norm, rms_norm
 from pkvjax.ops.sums import sum_of_few
 
@@ -39,13 +39,14 @@ class Choice(NamedTuple):
     weights: Float32[Array, "tokens top_k"]
 
 
-class Router(nnx.Module):
+class Router(Adapted):
     """Scores the experts in float32. Every device of a mesh has all of it."""
 
     def __init__(self, name: str, hidden_size: int, settings: RouterSettings) -> None:
         def vector(part: str, size: int = settings.num_experts, initial: float = 0) -> nnx.Param:
             return parameter(Weight((f"{name}.{part}",), (size,), initial=initial))
 
+        super().__init__()
         self.settings, experts, has_norm = settings, (settings.num_experts,), settings.norm
         matrix = f"{name}.proj.weight" if has_norm else f"{name}.weight"
         is_balanced = settings.scoring == "sigmoid"  # DeepSeek's, which is stored in float32 too
@@ -90,7 +91,9 @@ class Router(nnx.Module):
     def _logits(self, x: Array, backend: Backend) -> Float32[Array, "tokens experts"]:
         if self.norm_gain is not None and self.settings.norm is not None:
             x = rms_norm(x, _float32(self.norm_gain) * x.shape[1] ** -0.5, self.settings.norm)
-        logits = matmul(Operands(x, matrix_of(self.weight)), backend, dtype=jnp.float32)
+        own = Operands(x, matrix_of(self.weight))
+        updates = (each.term(own, backend, dtype=own.matrix.dtype) for each in self.updates())
+        logits = sum_of_matmuls([own, *updates], backend)
         if self.bias is None:
             return logits
         return backend.elementwise(
