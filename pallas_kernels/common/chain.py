@@ -45,7 +45,7 @@ def as_chain(function: Callable[..., tuple[Array, Any]], *args: Any) -> tuple[Ar
 
 
 def _is_all_kernels(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> bool:
-    """Whether on a GPU only our kernels read arrays of 16-bit floats."""
+    """Whether on a GPU only our kernels read arrays of floats of 16 bits or fewer."""
     seen = set() if seen is None else seen
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
@@ -64,4 +64,5 @@ def _is_all_kernels(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> bool:
 
 
 def _is_narrow(variable: Any) -> bool:
-    return variable.aval.ndim > 0 and variable.aval.dtype in (jnp.bfloat16, jnp.float16)
+    narrow = jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn
+    return variable.aval.ndim > 0 and variable.aval.dtype in narrow

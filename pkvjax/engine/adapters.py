@@ -29,6 +29,7 @@ from pkvjax.models.adapters import read_adapter, with_adapter, without_lora
 from pkvjax.models.causal_lm import CausalLM
 from pkvjax.models.fingerprint import Fingerprint
 from pkvjax.models.inventory import Site, base_weights, has_replacements, sites
+from pkvjax.models.quantizing import is_quantized
 
 # A matmul sums this many ranks at once, so every slot then has the same order of sums.
 _RANKS_AT_ONCE = 16
@@ -47,9 +48,10 @@ class Adapter:
         if isinstance(source, str | os.PathLike):
             adapted = _from_files(source, model)
         elif isinstance(adapted := source, CausalLM):
-            pairs = zip(base_weights(model), base_weights(source), strict=False)
-            if not all(ours is theirs for (_, ours), (_, theirs) in pairs):
-                _check_base("source", Fingerprint.of_model(source), model)
+            pairs = zip(*map(_base_arrays, (model, source)), strict=False)
+            if not all(ours is theirs for ours, theirs in pairs):
+                like = source.quantize("fp8") if is_quantized(model) else source
+                _check_base("source", Fingerprint.of_model(like), model)
         else:
             raise TypeError(
                 "source must be a CausalLM with LoRA, or the folder or hub name of an adapter, "
@@ -117,6 +119,10 @@ class Names:
                 "Give one of those names, or call add_adapter first."
             )
         return self.added[name]
+
+
+def _base_arrays(model: CausalLM) -> list[Array]:
+    return jax.tree.leaves([array for _, array in base_weights(model)])
 
 
 def check_has_base(argument: str, model: CausalLM) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,12 +16,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pkvjax.hub.files import weight_files
+from pkvjax.hub.fp8 import BLOCK, FP8, SCALES, SUPPORTED, scales_shape
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 _DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
-DTYPE_CODES = {jnp.dtype(dtype): code for code, dtype in _DTYPES.items()}
+DTYPE_CODES = {jnp.dtype(dtype): code for code, dtype in _DTYPES.items()} | {FP8: "F8_E4M3"}
 _FREQUENCIES = ".rotary_emb.inv_freq"  # which older releases saved beside the weights
 # Gemma's, Mistral's and Qwen's parts for images and sound.
 _TOWERS = re.compile(
@@ -44,8 +46,17 @@ class _Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    offset: int = dataclasses.field(default=0, kw_only=True)  # in bytes
+
+    def transposed(self) -> "_Tensor":
+        """For a stack of matrices."""
+        return _Transposed(
+            self.file, self.name, (self.shape[0], *self.shape[:0:-1]), self.dtype, self
+        )
 
     def read(self, rows: slice) -> np.ndarray:
+        if self.dtype == DTYPE_CODES[FP8]:  # which safetensors cannot give to NumPy
+            return np.memmap(self.file, FP8, "r", self.offset, self.shape)[rows].copy()
         # A mapped file stays in memory until closed, hence the reopening.
         with safe_open(self.file, framework="numpy") as file:
             return file.get_slice(self.name)[rows]
@@ -66,8 +77,27 @@ class _Expanded(_Tensor):
 class _Transposed(_Tensor):
     """A stack of matrices, each transposed."""
 
+    stored: _Tensor
+
     def read(self, rows: slice) -> np.ndarray:
-        return super().read(rows).mT
+        return self.stored.read(rows).mT
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scaled(_Tensor):
+    """A matrix or a stack of them in fp8, as the float32 tensor that it stands for."""
+
+    values: _Tensor
+    scales: _Tensor
+
+    def transposed(self) -> _Tensor:
+        values, scales = self.values.transposed(), self.scales.transposed()
+        return dataclasses.replace(self, shape=values.shape, values=values, scales=scales)
+
+    def read(self, rows: slice) -> np.ndarray:
+        down, across = (np.arange(size) // BLOCK for size in self.shape[-2:])
+        scales = self.scales.read(slice(None))[..., down, :][rows][..., across]
+        return self.values.read(rows).astype(np.float32) * scales.astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,8 +164,8 @@ class TensorFiles:
         for name, tensor in self._tensors.items():
             if tensor.dtype not in _DTYPES:
                 raise ValueError(
-                    f"{tensor.file}: {name} has dtype {tensor.dtype}. Quantized checkpoints are "
-                    "not supported; load one with float32, bfloat16 or float16 weights"
+                    f"{tensor.file}: {name} has dtype {tensor.dtype}. The checkpoint is quantized; "
+                    + SUPPORTED
                 )
 
     def differences(self, shapes: Mapping[str, tuple[int, ...]]) -> str:
@@ -157,14 +187,20 @@ class TensorFiles:
 
     def _read_header(self, file: Path) -> list[_Tensor]:
         # safetensors says "No such file" of any that it cannot open, even for want of permission.
-        file.open("rb").close()
         try:
-            with safe_open(file, framework="numpy") as opened:
+            with file.open("rb") as raw, safe_open(file, framework="numpy") as opened:
                 self.metadata |= opened.metadata() or {}
-                views = {x: opened.get_slice(x) for x in opened.keys()}  # noqa: SIM118
+                header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+                entries = {name: header[name] for name in opened.keys()}  # noqa: SIM118
                 return [
-                    _Tensor(file, name, tuple(view.get_shape()), view.get_dtype())
-                    for name, view in views.items()
+                    _Tensor(
+                        file,
+                        name,
+                        tuple(x["shape"]),
+                        x["dtype"],
+                        offset=raw.tell() + x["data_offsets"][0],
+                    )
+                    for name, x in entries.items()
                 ]
         except SafetensorError as error:
             raise ValueError(
@@ -181,6 +217,28 @@ class Checkpoint(TensorFiles):
         self._folder = folder
         for name in [name for name in self if name.endswith("_proj_blocks")]:
             self._expand(name.removesuffix("_blocks"))
+        for name in [name for name, x in self._tensors.items() if x.dtype == DTYPE_CODES[FP8]]:
+            self._scale(name)
+
+    def _scale(self, name: str) -> None:
+        values, scales = self._tensors[name], self._tensors.pop(name + SCALES, None)
+        shape = scales_shape(values.shape)
+        if scales is None or scales.shape != shape or scales.dtype not in _DTYPES:
+            found = "missing" if scales is None else f"{scales.dtype}{list(scales.shape)}"
+            raise ValueError(
+                f"{values.file}: {name} is in fp8, and so needs {name}{SCALES} as "
+                f"F32{list(shape)}, but that is {found}; {SUPPORTED}"
+            )
+        self._tensors[name] = _Scaled(values.file, name, values.shape, "F32", values, scales)
+
+    def in_fp8(self, names: Iterable[str]) -> tuple[TensorFiles, TensorFiles] | None:
+        """The values and the scales of some tensors, unless any is wider."""
+        values, scales = TensorFiles([]), TensorFiles([])
+        for name in names:
+            if not isinstance(tensor := self._tensors[name], _Scaled):
+                return None
+            values._tensors[name], scales._tensors[name] = tensor.values, tensor.scales
+        return values, scales
 
     def _expand(self, name: str) -> None:
         blocks = self._tensors.pop(f"{name}_blocks")
@@ -199,8 +257,9 @@ class Checkpoint(TensorFiles):
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype of the largest tensor, since norms are sometimes kept in float32."""
-        largest = max(self._tensors.values(), key=lambda tensor: math.prod(tensor.shape))
+        """The dtype of the largest wide tensor, since norms are sometimes kept in float32."""
+        wide = (tensor for tensor in self._tensors.values() if not isinstance(tensor, _Scaled))
+        largest = max(wide, key=lambda tensor: math.prod(tensor.shape))
         return jnp.dtype(_DTYPES[largest.dtype])
 
     @functools.cached_property
@@ -228,8 +287,11 @@ class Checkpoint(TensorFiles):
         """Qwen3-VL's experts are published transposed, and saved again as they are."""
         for name in (name for name in shapes if ".experts." in name and name in self):
             x = self._tensors[name]
-            if type(x) is _Tensor and x.shape != shapes[name] == (x.shape[0], *x.shape[:0:-1]):
-                self._tensors[name] = _Transposed(x.file, x.name, shapes[name], x.dtype)
+            if not isinstance(x, _Expanded) and x.shape != shapes[name] == (
+                x.shape[0],
+                *x.shape[:0:-1],
+            ):
+                self._tensors[name] = x.transposed()
 
     def only_mtp(self) -> Self:
         self._drop("model.", HEAD)

@@ -77,7 +77,7 @@ class Origin:
             ids = special_ids(fields["text_config"] or {}) | special_ids(fields)
             fields = {**config.fields, **ids, "tie_word_embeddings": tied}
         fields.pop("auto_map", None)  # it names files of remote code, which are not saved
-        fields.pop("quantization_config", None)  # the weights were expanded as they loaded
+        fields.pop("quantization_config", None)  # a save takes it from the weights
         fields["model_type"] = config.get("model_type")  # an alias needs that remote code
         return cls(copy.deepcopy(fields) | {"architectures": [class_name]})
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from pkvjax._sharding import Split
 from pkvjax.layers.context import Context
 from pkvjax.layers.lora import ByToken, Update, is_updated, updates_of
-from pkvjax.layers.weights import Weight
+from pkvjax.layers.weights import Quantized, Weight
 from pkvjax.ops.backend import XLA, Backend
 from pkvjax.ops.matmul import Activation, Operands, epilogue, matmul
 from pkvjax.ops.matrix import Matrix
@@ -26,7 +26,7 @@ def parameter(weight: Weight) -> nnx.Param:
 
 def matrix_of(variable: nnx.Variable) -> Matrix:
     """A stored weight, as operations take it."""
-    return Matrix(variable[...])
+    return variable.get_value() if isinstance(variable, Quantized) else Matrix(variable[...])
 
 
 class Divided(nnx.Module):
@@ -84,7 +84,9 @@ class Linear(Adapted):
         biases = tuple(f"{name}.bias" for name in names)
         bias_axis = 0 if split_axis == 0 else None
         super().__init__(split_axis)
-        self.weight = parameter(Weight(weights, sections, inputs, groups, split_axis))
+        self.weight = parameter(
+            Weight(weights, sections, inputs, groups, split_axis, is_linear=True)
+        )
         self.bias = parameter(Weight(biases, sections, None, groups, bias_axis)) if bias else None
 
     def __call__(

@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 
 from pkvjax._sharding import is_tracing, made_in_shards, placed
 from pkvjax.hub.checkpoint import TensorFiles
+from pkvjax.ops.matrix import Matrix
 
 Tree = TypeVar("Tree")
 DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -37,6 +38,10 @@ class Buffer(nnx.Variable):
 
 class Float32Buffer(Buffer):
     """A buffer that stays in float32 whatever the model's dtype."""
+
+
+class Quantized(Buffer):
+    """A `Matrix` of fp8 values and their scales, in the place of a parameter."""
 
 
 def originals(module: nnx.Module) -> Mapping[str, nnx.Variable]:
@@ -76,6 +81,7 @@ class Weight:
     stack: Stack | None = None
     float32: bool = False  # whatever the model's dtype
     depthwise: bool = False  # a convolution's: [inputs, outputs], from [outputs, 1, inputs]
+    is_linear: bool = False  # whether it is a linear layer's matrix, which can be in fp8
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,17 +134,23 @@ class Weight:
         return np.concatenate([section.ravel() for section in np.split(rows, ends, axis=1)])
 
 
-WeightSource = Callable[[Weight], np.ndarray | jax.Array]
+WeightSource = Callable[[Weight], Any]  # gives an array, or a `Matrix` of two
 
 
 def materialise(abstract: Tree, source: WeightSource, mesh: Mesh | None = None) -> Tree:
     """Replace every `Weight` of `abstract` with an array from `source`, one at a time."""
-    return jax.tree.map(lambda weight: place(source(weight), weight, mesh), abstract)
+
+    def filled(variable: nnx.Variable) -> nnx.Variable:
+        value = place(source(weight := variable.get_value()), weight, mesh)
+        return (Quantized if isinstance(value, Matrix) else type(variable))(value)
+
+    return jax.tree.map(filled, abstract, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
-def place(array: np.ndarray | jax.Array, weight: Weight, mesh: Mesh | None) -> jax.Array:
+def place(array: Any, weight: Weight, mesh: Mesh | None) -> Any:
     """Put the array for `weight` on its devices. Every weight of every model passes this way."""
-    array = jax.device_put(array) if mesh is None else placed(array, mesh, weight.split_axis)
+    put = functools.partial(placed, mesh=mesh, dim=weight.split_axis)
+    array = jax.tree.map(jax.device_put if mesh is None else put, array)
     # Waiting keeps a transfer from holding on to host memory while the next weight is read.
     return jax.block_until_ready(array)
 
@@ -199,17 +211,27 @@ def _sizes(weight: Weight, dtype: DTypeLike) -> dict[str, Any]:
 
 
 def cast(tree: Tree, dtype: np.dtype) -> Tree:
-    """`tree` with its floating-point arrays in `dtype`."""
+    """`tree` with its floating-point arrays in `dtype`, and those in fp8 widened to it."""
 
-    def stays(x: Any) -> bool:
-        return isinstance(x, Float32Param | Float32Buffer)
+    def is_special(x: Any) -> bool:
+        return isinstance(x, Float32Param | Float32Buffer | Quantized)
 
     def converted(x: Any) -> Any:
-        if stays(x):
+        if isinstance(x, Quantized):
+            return nnx.Param(widened(x.get_value(), dtype))
+        if is_special(x):
             return jax.tree.map(lambda array: array.astype(jnp.float32), x)
         return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-    return jax.tree.map(converted, tree, is_leaf=stays)
+    return jax.tree.map(converted, tree, is_leaf=is_special)
+
+
+def widened(array: Any, dtype: np.dtype | None = None) -> Any:
+    """A stored weight as one array."""
+    return _dense(array, dtype) if isinstance(array, Matrix) else array
+
+
+_dense = jax.jit(Matrix.dense, static_argnums=1)
 
 
 def default_dtype(saved: DTypeLike) -> np.dtype:

@@ -26,7 +26,14 @@ from pkvjax.hub.factors import EMBEDDING_MODULE
 from pkvjax.hub.module_names import is_named, modules_around, short_name, short_names
 from pkvjax.layers.linear import Adapted, matrix_of
 from pkvjax.layers.lora import LoRA
-from pkvjax.layers.weights import Weight, WeightSource, checkpoint_source, place, random_source
+from pkvjax.layers.weights import (
+    Weight,
+    WeightSource,
+    checkpoint_source,
+    place,
+    random_source,
+    widened,
+)
 from pkvjax.models.fingerprint import rounded
 from pkvjax.models.inventory import (
     Member,
@@ -68,7 +75,7 @@ def with_new_lora(
 
     def twin(at: Member) -> Any:
         """A copy, so that a step can donate it and keep the base's."""
-        return jnp.copy(_variable(model, at)[...])
+        return jnp.copy(widened(_variable(model, at).get_value()))
 
     model = with_replacements(model, whole, twin) if whole else model
     return _with_lora(model, dict.fromkeys(names, settings), draw)
@@ -160,6 +167,11 @@ def merged(model: Model) -> Model:
 def check_mergeable(model: Any) -> jax.Array | None:
     """Refuses LoRA that merging would mostly round away. Under `jit`, returns whether it would."""
     pairs = [(x.holder, matrix_of(x.variable)) for x in sites(model) if x.holder.lora is not None]
+    if any(matrix.scales is not None for _, matrix in pairs):
+        raise ValueError(
+            "LoRA cannot be merged into fp8 weights, whose rounding would lose its update. Call "
+            "astype first, or keep the LoRA apart, with save_adapter."
+        )
     narrow = [(holder, matrix.values) for holder, matrix in pairs if matrix.dtype != _DTYPE]
     if not narrow:
         return None

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from pkvjax.cache.model_checks import check_model
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.config import read_config
 from pkvjax.hub.files import Location
+from pkvjax.hub.fp8 import is_fp8
 from pkvjax.hub.generation_config import Suppressed
 from pkvjax.hub.origin import Origin, Seed
 from pkvjax.hub.pretrained import Pretrained
@@ -43,7 +44,7 @@ from pkvjax.layers.weights import (
     random_source,
     weight_dtype,
 )
-from pkvjax.models import adapters, saving, scoring
+from pkvjax.models import adapters, quantizing, saving, scoring
 from pkvjax.models.architecture import Architecture, build
 from pkvjax.models.backbone import PAGE_SIZE, Hook, run_layers
 from pkvjax.models.families import read_architecture
@@ -130,7 +131,9 @@ class CausalLM(nnx.Module):
         source = random_source(jax.random.key(drawn.seed), weight_dtype(dtype), mesh)
         if mesh is None:
             compile_random_matrices(model, weight_dtype(dtype))
-        return materialise(model, source, mesh)
+        return materialise(
+            model, quantizing.source(source, mesh) if is_fp8(config) else source, mesh
+        )
 
     @property
     def spec(self) -> CacheSpec:
@@ -279,12 +282,20 @@ class CausalLM(nnx.Module):
         return scoring.score(model, parts, temperature, bool(return_entropy), num_tokens)
 
     def astype(self, dtype: DTypeLike) -> Self:
-        """The model with its weights cast to `dtype`.
+        """The model with its weights cast to `dtype`, and any in fp8 widened to it.
 
         It is differentiable, so a loss that casts float32 master weights to bfloat16 computes in
         bfloat16 and has float32 gradients.
         """
         return cast(self, weight_dtype(dtype))
+
+    def quantize(self, format: Literal["fp8"]) -> Self:
+        """The model with its layers' matrices in e4m3, with a scale for each 128 x 128 block.
+
+        Those cannot be trained, but LoRA on them can. It stays as it is, and so do the embedding,
+        the head and routers.
+        """
+        return quantizing.quantized(self, format)
 
     def with_lora(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 
 from pkvjax.attention.dispatch import check_implementation
 from pkvjax.hub.config import Config
+from pkvjax.hub.fp8 import check_quantization
 from pkvjax.layers.attention import AttentionSettings
 from pkvjax.layers.mlp import MLPSettings
 from pkvjax.layers.moe.experts import ClampedGate
@@ -339,13 +340,7 @@ def _model_type(config: Config) -> str:
 
 
 def _refuse_variants(config: Config) -> None:
-    method = config.section("quantization_config").get("quant_method")
-    is_expanded = (config.get("model_type"), method) == ("gpt_oss", "mxfp4")
-    if config.get("quantization_config") and not is_expanded:
-        raise config.error(
-            f"the checkpoint is quantized (quantization_config with quant_method {method!r}); "
-            "load one with float32, bfloat16 or float16 weights"
-        )
+    check_quantization(config)
     if config.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise config.error("use_bidirectional_attention is set, but CausalLM is causal")
     if not config.holds_throughout("is_causal", default=True):

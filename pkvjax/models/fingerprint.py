@@ -18,6 +18,7 @@ from pkvjax.hub.checkpoint import TensorFiles
 from pkvjax.hub.origin import Seed
 from pkvjax.layers.weights import Weight, checkpoint_source, place, random_source
 from pkvjax.models.inventory import base_weights
+from pkvjax.ops.matrix import Matrix
 
 _PRECISIONS = jnp.float32, jnp.bfloat16, jnp.float16
 _SAMPLE_SIZE = 256
@@ -69,8 +70,12 @@ class Fingerprint(tuple[str, ...]):
 
 def sample(array: Any) -> Any:
     """Values from all over a weight: so few that every load can keep them."""
-    spread = np.arange(_SAMPLE_SIZE, dtype=np.int64) * 0x9E3779B1 % array.size
-    return array[np.unravel_index(spread, array.shape)].astype(np.float32)
+    spread = np.arange(_SAMPLE_SIZE, dtype=np.int64) * 0x9E3779B1 % math.prod(array.shape)
+    *rows, columns = index = np.unravel_index(spread, array.shape)
+    if not isinstance(array, Matrix) or array.scales is None:
+        return array[index].astype(np.float32)
+    wide = array.values[index].astype(np.float32) * array.scales[*rows, columns // array.block]
+    return wide.astype(array.dtype).astype(np.float32)
 
 
 def join_samples(samples: Mapping[Weight, Any]) -> bytes:
@@ -91,8 +96,10 @@ def rounded(x: Float[Array, "*shape"], dtype: Any) -> Float[Array, "*shape"]:
 
 
 @jax.jit
-def _checksums(array: Float[Array, "*shape"]) -> UInt32[Array, " precisions"]:
+def _checksums(array: Float[Array, "*shape"] | Matrix) -> UInt32[Array, " precisions"]:
     """Sums of integers, which are the same on any device and in any order."""
+    if isinstance(array, Matrix):
+        array = rounded(array.dense(np.dtype(np.float32)), array.dtype)
     x, index = array.astype(jnp.float32), jnp.uint32(0)
     for axis in range(x.ndim):
         stride = np.uint32(math.prod(x.shape[axis + 1 :]) * 0x9E3779B1 % 2**32)

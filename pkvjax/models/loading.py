@@ -14,6 +14,7 @@ from pkvjax.hub.config import read_config
 from pkvjax.hub.files import CONFIG
 from pkvjax.hub.origin import Place
 from pkvjax.hub.pretrained import Pretrained
+from pkvjax.layers import fp8
 from pkvjax.layers.moe.experts import MixtureSettings
 from pkvjax.layers.weights import Weight, checkpoint_source, default_dtype, materialise
 from pkvjax.models.adapters import read_adapter, with_adapter
@@ -51,7 +52,8 @@ def load_weights(abstract: Model, pretrained: Pretrained, dtype: np.dtype | None
     source, samples = checkpoint_source(checkpoint, chosen), {}
 
     def read(weight: Weight) -> Any:
-        samples[weight] = sample(array := source(weight))
+        array = fp8.read(checkpoint, weight, chosen, abstract.mesh) or source(weight)
+        samples[weight] = sample(array)
         return array
 
     model = materialise(abstract, read, abstract.mesh)

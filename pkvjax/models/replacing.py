@@ -9,7 +9,7 @@ from typing import Any
 
 from flax import nnx
 
-from pkvjax.layers.weights import Float32Param, Weight, originals
+from pkvjax.layers.weights import Float32Param, Quantized, Weight, originals
 from pkvjax.models.inventory import Member, Model, copied, has_replacements, members
 
 
@@ -49,6 +49,7 @@ def with_replacements(
         kind: type = nnx.Param
         if (old := getattr(module, attribute)) is not None:
             module.replaced, kind = nnx.Dict({**originals(module), attribute: old}), type(old)
+            kind = nnx.Param if kind is Quantized else kind
         if weight.names[0].removesuffix(".weight") not in frozen:
             kind = _TRAINED.get(kind, kind)
         setattr(module, attribute, kind(array))

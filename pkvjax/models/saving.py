@@ -12,23 +12,29 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pkvjax._checks import positive_int
+from pkvjax._checks import is_concrete, positive_int
 from pkvjax._sharding import least_of_all_processes
 from pkvjax.hub.adapter import adapter_config
+from pkvjax.hub.checkpoint import HEAD
 from pkvjax.hub.factors import Factor
 from pkvjax.hub.files import CONFIG, Location, check_location, has_adapter, has_weights
+from pkvjax.hub.fp8 import SCALES, quantization_config, scales_shape
 from pkvjax.hub.module_names import PREFIX, short_name, todays_name
 from pkvjax.hub.origin import Place, Seed
 from pkvjax.hub.source import Source
 from pkvjax.hub.text_files import TOKENIZER, with_tokenizer
 from pkvjax.hub.writing import Tensor, write_adapter, write_checkpoint
+from pkvjax.layers import fp8
 from pkvjax.layers.weights import DTYPES, Weight
 from pkvjax.models.adapters import check_mergeable
 from pkvjax.models.fingerprint import Fingerprint, join_samples, sample
 from pkvjax.models.inventory import base_weights, projections, sites
 from pkvjax.models.loading import stored_fingerprint
+from pkvjax.models.quantizing import is_quantized
 from pkvjax.models.replacing import folded, replacements
+from pkvjax.ops.matrix import Matrix
 
+_SCALE = np.dtype(np.float32)
 _CHUNK_ELEMENTS = 1 << 20
 _TRACED = "A model cannot be saved under jit or grad. Return it and save it outside."
 
@@ -51,6 +57,10 @@ def save_checkpoint(
     if tokenizer is not None:
         files = with_tokenizer(files, origin.config, Source(tokenizer, anchor=TOKENIZER).text())
     config = origin.saved_config(model.dtype.name)
+    if is_quantized(model):
+        wide = [w.stacked() for w, x in pairs if w.inputs and not isinstance(x, Matrix)]
+        names = [HEAD, *(name for weight in wide for name in weight.names), *origin.mtp]
+        config["quantization_config"] = quantization_config(names)
     write = functools.partial(write_checkpoint, folder, config, files, max_shard_bytes, origin)
     _write_once(model, tensors, write)
     origin.remember(Place.of(folder / CONFIG))
@@ -155,9 +165,9 @@ def _check_untrained(model: Any, fingerprint: Fingerprint) -> None:
             "weights under this LoRA are not those of its base. Cast the loaded model with "
             "model.astype, not jax.tree.map, or call save_pretrained, which saves all of this one."
         )
-    source, other = "that from_config drew", ""
+    source, other = "that from_config drew", ", or quantized" * is_quantized(model)
     if isinstance(origin.place, Place):
-        source, other = f"of {origin.place.name}", ", or that folder was overwritten"
+        source, other = f"of {origin.place.name}", f"{other}, or that folder was overwritten"
     raise ValueError(
         f"The weights under this LoRA are not those {source}: they were trained or merged"
         f"{other}. An adapter alone would lose them. Call save_pretrained, "
@@ -167,13 +177,13 @@ def _check_untrained(model: Any, fingerprint: Fingerprint) -> None:
 
 
 def _sample(array: Any) -> Any:
-    whole = _on_one_device(array)
+    whole = jax.tree.map(_on_one_device, array)
     with jax.set_mesh(None):
         return jax.jit(sample)(whole)
 
 
 def _check_array(weight: Weight, array: Any) -> None:
-    if isinstance(array, jax.core.Tracer):
+    if not is_concrete(array):
         raise TypeError(_TRACED)
     if array.shape != weight.shape or array.dtype not in DTYPES:
         raise ValueError(
@@ -185,17 +195,31 @@ def _check_array(weight: Weight, array: Any) -> None:
 def _tensors(weight: Weight, array: Any, compute: Callable[[], Any] | None = None) -> list[Tensor]:
     """The tensors that `array` fuses. `compute` gives an array to save in its place."""
     _check_array(weight, array)
-    whole = compute or (lambda: array)
+    if not isinstance(array, Matrix):
+        return _of_one_array(weight, array.dtype, compute or (lambda: array))
+    values = _of_one_array(weight, array.values.dtype, lambda: array.values)
+    by_row = _of_one_array(fp8.scales_of(weight, array.block), _SCALE, lambda: array.scales)
 
+    def scales(of: Tensor, rows: Tensor) -> Tensor:
+        def chunks() -> Iterator[np.ndarray]:
+            blocks = fp8.in_blocks(of.name, np.concatenate(list(rows.chunks())), array.block)
+            yield weight.turned(blocks) if weight.is_stacked else blocks
+
+        return Tensor(of.name + SCALES, scales_shape(of.shape), _SCALE, chunks)
+
+    return values + list(map(scales, values, by_row))
+
+
+def _of_one_array(weight: Weight, dtype: np.dtype, whole: Callable[[], Any]) -> list[Tensor]:
     def expert(index: int) -> Any:
         return whole()[index]
 
     if weight.stack is None or weight.is_stacked:
-        return _unfused(weight, array.dtype, whole)
+        return _unfused(weight, dtype, whole)
     return [
         tensor
         for i in range(weight.stack.experts)
-        for tensor in _unfused(weight.expert(i), array.dtype, functools.partial(expert, i))
+        for tensor in _unfused(weight.expert(i), dtype, functools.partial(expert, i))
     ]
 
 

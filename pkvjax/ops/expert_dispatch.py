@@ -27,7 +27,9 @@ def arrange(experts: Experts, matrices: Matrix, backend: Backend) -> "Rows":
     if is_few and jax.default_backend() == "gpu" and not backend.batch_invariant:
         return ByToken(experts, backend)
     if backend.allows_kernels(experts, matrices):
-        alignment = pallas_kernels.grouped_alignment(experts.size, matrices.dense())
+        alignment = pallas_kernels.grouped_alignment(
+            experts.size, jax.eval_shape(Matrix.dense, matrices)
+        )
     return ByExpert.sort(experts, count, alignment or 1, backend)
 
 
@@ -48,16 +50,20 @@ class ByToken(NamedTuple):
         return jnp.repeat(values, self.experts.shape[1], axis=0)
 
     def multiply(self, x: Routed, matrices: Matrix, activation: Activation | None = None) -> Routed:
-        def plain(x: Array, matrices: Array, experts: Array) -> Routed:
+        def plain(x: Array, matrices: Matrix, experts: Array) -> Routed:
             rows = jnp.repeat(x.astype(jnp.float32), len(experts) // len(x), axis=0)
             # XLA fuses the gather into this reduction, as it would not into a matmul.
-            terms = take_rows(matrices, experts).astype(jnp.float32) * rows[:, None]
+            terms = matrices.of_experts(experts).astype(jnp.float32) * rows[:, None]
             return epilogue(terms.sum(axis=2).astype(x.dtype), activation)
 
-        fusion, dense, kernel = pallas_kernels.Fusion(activation=activation), matrices.dense(), None
-        if self.backend.allows_kernels(self.experts, dense):
-            kernel = pallas_kernels.choose_gemvs(fusion, dense)
-        return self.backend.run(plain, kernel, x, dense, self.experts.ravel())
+        fusion, gemvs = pallas_kernels.Fusion(activation=activation), None
+        if self.backend.allows_kernels(self.experts, matrices):
+            gemvs = pallas_kernels.choose_gemvs(fusion, matrices.values)
+
+        def kernel(x: Array, matrices: Matrix, experts: Array) -> Routed:
+            return gemvs(x, matrices.values, experts)  # type: ignore[misc]
+
+        return self.backend.run(plain, gemvs and kernel, x, matrices, self.experts.ravel())
 
     def add_bias(self, x: Routed, biases: Float[Array, "experts outputs"]) -> Routed:
         return x + take_rows(biases, self.experts.ravel())

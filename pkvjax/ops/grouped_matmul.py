@@ -30,7 +30,7 @@ def grouped_matmul(
     x: Routed, matrices: Matrix, groups: Groups, backend: Backend, activation: Activation | None
 ) -> Routed:
     """`x[row] @ matrices[group].T`, gated as in `epilogue`."""
-    operands = varying_alike((x, matrices.dense(), groups))
+    operands = varying_alike((x, matrices, groups))
     if backend.batch_invariant and activation is not None:
         # Under `grad` the gate comes after the rounding, so it must always.
         gate = functools.partial(epilogue, activation=activation)
@@ -42,30 +42,35 @@ def _multiply(
     backend: Backend,
     activation: Activation | None,
     x: Routed,
-    matrices: Matrices,
+    matrices: Matrix,
     groups: Groups,
     transposed: bool = False,
 ) -> Routed:
     fusion = pallas_kernels.Fusion(activation=activation)
     plain = functools.partial(_multiply_in_xla, activation, transposed)
-    kernel = functools.partial(pallas_kernels.grouped_matmul, fusion, transposed)
+
+    def kernel(x: Routed, matrices: Matrix, groups: Groups) -> Routed:
+        return pallas_kernels.grouped_matmul(fusion, transposed, x, matrices.dense(), groups)
+
     return backend.run(plain, kernel if groups.is_padded else None, x, matrices, groups)
 
 
 def _forward(
-    backend: Backend, activation: Activation | None, x: Routed, matrices: Matrices, groups: Groups
+    backend: Backend, activation: Activation | None, x: Routed, matrices: Matrix, groups: Groups
 ) -> tuple[Routed, Any]:
     gate = functools.partial(epilogue, activation=activation)
     y, through_gate = jax.vjp(gate, _multiply(backend, None, x, matrices, groups))
     return y, (x, matrices, groups, through_gate)
 
 
-def _backward(backend: Backend, _: Any, saved: Any, d_y: Routed) -> tuple[Routed, Matrices, None]:
+def _backward(backend: Backend, _: Any, saved: Any, d_y: Routed) -> tuple[Any, ...]:
     x, matrices, groups, through_gate = saved
     [d_y] = through_gate(d_y)
     d_x = _multiply(backend, None, d_y, matrices, groups, transposed=True)
+    if matrices.scales is not None:
+        return d_x, None, None
     outer = pallas_kernels.grouped_outer if groups.is_padded else None
-    return d_x, backend.run(_outer_in_xla, outer, d_y, x, groups), None
+    return d_x, Matrix(backend.run(_outer_in_xla, outer, d_y, x, groups)), None
 
 
 _grouped_matmul = jax.custom_vjp(lambda *operands: _multiply(*operands), nondiff_argnums=(0, 1))
@@ -73,13 +78,14 @@ _grouped_matmul.defvjp(_forward, _backward)
 
 
 def _multiply_in_xla(
-    activation: Activation | None, transposed: bool, x: Routed, matrices: Matrices, groups: Groups
+    activation: Activation | None, transposed: bool, x: Routed, matrices: Matrix, groups: Groups
 ) -> Routed:
     height = _tile_height(x, groups)
     padded = jnp.pad(x, ((0, height), (0, 0)))
 
     def step(y: Routed, group: Array, start: Array, _: Array) -> Routed:
-        matrix = matrices[group].T if transposed else matrices[group]
+        matrix = jax.tree.map(lambda array: array[group], matrices).dense()
+        matrix = matrix.T if transposed else matrix
         tile = dot(jax.lax.dynamic_slice_in_dim(padded, start, height), matrix)
         # What reaches past its group is overwritten by the next tile.
         return jax.lax.dynamic_update_slice_in_dim(y, tile, start, 0)

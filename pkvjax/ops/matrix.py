@@ -7,29 +7,47 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-_BLOCK = 128  # the side of the square that shares a scale
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """With `scales`, the weights are each block of `values` times its scale, as `widened_to`."""
+    """With `scales`, a weight is its value times the scale of its `block` of inputs.
+
+    Such weights are constants, and count as being of the dtype `widened_to`.
+    """
 
     values: Float[Array, "*experts outputs inputs"]
-    scales: Float[Array, "*experts _ _"] | None = None
-    widened_to: np.dtype | None = dataclasses.field(default=None, metadata={"static": True})
+    scales: Float[Array, "*experts outputs blocks"] | None = None
+    widened_to: np.dtype | None = dataclasses.field(default=None, metadata=_STATIC)
+    block: int = dataclasses.field(default=0, metadata=_STATIC)
 
     @property
     def dtype(self) -> np.dtype:
         """That of the activations which it multiplies."""
         return self.values.dtype if self.widened_to is None else self.widened_to
 
-    def dense(self) -> Float[Array, "*experts outputs inputs"]:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def dense(self, dtype: np.dtype | None = None) -> Float[Array, "*experts outputs inputs"]:
+        """`dtype` is another to widen it to."""
         if self.scales is None:
             return self.values
-        outputs, inputs = self.values.shape[-2:]
-        scales = self.scales.repeat(_BLOCK, -2).repeat(_BLOCK, -1)[..., :outputs, :inputs]
-        return (self.values.astype(scales.dtype) * scales).astype(self.dtype)
+        wide = jax.lax.stop_gradient(self.values.astype(jnp.float32) * self.scale_of_each())
+        return wide.astype(dtype or self.dtype)
+
+    def scale_of_each(self) -> Float[Array, "*experts outputs inputs"]:
+        assert self.scales is not None
+        blocks = jnp.broadcast_to(self.scales[..., None], (*self.scales.shape, self.block))
+        each = blocks.reshape(*self.shape[:-1], -1)
+        return each if each.shape == self.shape else each[..., : self.shape[-1]]
+
+    def of_experts(self, ids: Int[Array, "..."]) -> Float[Array, "... outputs inputs"]:
+        """Some of a stack, which alone are widened."""
+        return jax.tree.map(lambda array: take_rows(array, ids), self).dense()
 
 
 @jax.custom_jvp

@@ -238,7 +238,7 @@ def test_per_layer_inputs_follow_the_tokens_that_a_long_step_keeps(tmp_path):
         ("deepseek-v3", {"num_experts_per_tok": 7}, "only 6 experts"),
         ("deepseek-v3", {"n_group": 5}, r"n_group is 5, but must divide n_routed_experts \(12"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
-        ("deepseek-v3", {"quantization_config": {"quant_method": "fp8"}}, "quantized .*'fp8'"),
+        ("deepseek-v3", {"quantization_config": {"quant_method": "gptq"}}, "quantized .*'gptq'"),
         ("qwen3-moe", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized .*'mxfp4'"),
         ("gemma4-e", {"vocab_size_per_layer_input": 90}, "vocab_size_per_layer_input is 90"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),

@@ -61,7 +61,7 @@ class ExpertLinear(Adapted):
         assert weight.split_axis is not None
         super().__init__(weight.split_axis + 1)
         self.weight = parameter(
-            dataclasses.replace(weight, stack=stack, split_axis=self.split_axis)
+            dataclasses.replace(weight, stack=stack, split_axis=self.split_axis, is_linear=True)
         )
         name, axis = f"{stack.name}_bias", 1 if weight.split_axis == 0 else None
         biases = Weight((name,), weight.sections, split_axis=axis, stack=Stack(name, stack.experts))
