@@ -1,7 +1,7 @@
-"""SmolLM2's perplexity with a float32, a bfloat16 and an fp8 cache.
+"""SmolLM2's perplexity with a float32, a bfloat16 and an fp8 cache, and with fp8 weights.
 
-The weights stay in float32, so the cache is all that differs. The text is cut into rows that are
-scored apart, and every key and value is read back from the cache. The default text is the language
+It computes in float32, so storage is all that differs. The text is cut into rows that are scored
+apart, and every key and value is read back from the cache. The default text is the language
 reference that ships with Python, which differs a little between versions.
 """
 
@@ -65,9 +65,10 @@ def main() -> None:
         "fp8, scales of 1": {"dtype": FP8},
         "fp8, calibrated": {"dtype": FP8, **calibrated_scales(model, held_out)},
     }
-    results = {}
-    for name, options in caches.items():
-        results[name] = math.exp(np.mean([run(model, row, **options)[0] for row in rows]))
+    cases = {name: (model, options) for name, options in caches.items()}
+    cases["fp8 weights"], results = (model.quantize("fp8"), caches["float32"]), {}
+    for name, (each, options) in cases.items():
+        results[name] = math.exp(np.mean([run(each, row, **options)[0] for row in rows]))
         change = results[name] / results["float32"] - 1
         print(f"{name:<18}{results[name]:>9.3f}{change:>+9.2%}", flush=True)
     timing.save(args.out, "perplexity", {"tokens": num_rows * length, "perplexity": results})

@@ -77,11 +77,15 @@ def matmul(
         return y.reshape(*x.shape[:-1], y.shape[1])
     if dtype is not None or not backend.allows_kernels(operands):
         return plain(x, matrix, gain, residual)
-    if not (kernel := pallas_kernels.choose_matmul(fusion, x, matrix, gain, residual)):
+    # XLA can widen fp8 within its own product, where for a kernel it would write a copy.
+    is_wide = operands.matrix.scales is None
+    kernel = pallas_kernels.choose_matmul(fusion, x, matrix, gain, residual) if is_wide else None
+    if kernel is None:
         if norm is not None and gain is not None and x.shape[:-1] == (1,):
             return for_one_token(gain)
         x, gain = normed(x, gain), None  # the kernel for many tokens has no prologue
-        kernel = pallas_kernels.choose_matmul(fusion, x, matrix, gain, residual)
+        if is_wide:
+            kernel = pallas_kernels.choose_matmul(fusion, x, matrix, gain, residual)
     following = operands.following and operands.following.values
     return backend.run(plain, kernel, x, matrix, gain, residual, following)
 

@@ -119,6 +119,14 @@ def test_suppressed_and_special_tokens(generate, tmp_path, flags):
 
 
 @pytest.mark.slow
+def test_drafts_change_nothing(generate, folder):
+    flags = ("abababab", "--temperature=0.7", "--max-new-tokens=12")
+    assert (
+        generate(*flags, "--draft=ngram") == generate(*flags, "--draft", folder) == generate(*flags)
+    )
+
+
+@pytest.mark.slow
 def test_options_of_the_chat_template(generate):
     options = '--chat-template-kwargs={"continue_final_message": true}'
     assert generate("Hi", "--chat", options) == generate("<s>u:Hi", "--no-chat") != generate("Hi")

@@ -17,6 +17,8 @@ import pytest
 import pallas_kernels
 from pkvjax import (
     Batch,
+    CausalLM,
+    KVCache,
     KVPages,
     LatentPages,
     RowState,
@@ -24,6 +26,7 @@ from pkvjax import (
     gated_delta_rule,
     paged_attention,
 )
+from pkvjax.models.backbone import run_layers
 from pkvjax.ops.backend import Backend
 from pkvjax.ops.conv import convolve
 from pkvjax.ops.expert_dispatch import arrange
@@ -251,3 +254,54 @@ def test_every_kernel_is_launched_in_the_one_way():
     )
     found = [path for path in files if by_hand.search(path.read_text())]
     assert found == [root / "common" / "launch.py"]
+
+
+CHAINED = {
+    "model_type": "qwen3",
+    **{"num_hidden_layers": 2, "hidden_size": 2048, "intermediate_size": 2048, "vocab_size": 64},
+    **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
+}
+
+
+def decode_step(model, cache, x, may_chain=True):
+    cache, batch = cache.extend(np.ones(len(x), np.int32))
+    return run_layers(model, None, x, cache, batch, may_chain=may_chain)[0]
+
+
+def decoding(rows, change=lambda model: model):
+    model = change(CausalLM.from_config(CHAINED, dtype=jnp.bfloat16))
+    cache = KVCache.create(model.spec, num_pages=64 * rows, max_seqs=rows, max_seq_len=1024)
+    return model, cache.extend(np.full(rows, 900))[0], jnp.ones((rows, 2048), jnp.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "is_chain"),
+    [
+        (lambda model: model, True),
+        (lambda model: model.with_lora(4), False),
+        (lambda model: model.quantize("fp8"), False),
+    ],
+    ids=["plain", "lora", "fp8"],
+)
+def test_xla_reads_nothing_of_a_chain_but_its_end(change, is_chain, own_traces):
+    types = jax.eval_shape(lambda: decoding(4, change))
+    with pretend(H100), as_on_a_gpu():
+        lowered = jax.jit(decode_step).trace(*types).lower(lowering_platforms=("cuda",))
+    found = list(filter(is_ours, operations(lowered.compiler_ir().operation)))
+    assert ("end_of_chain" in lowered.as_text()) == is_chain
+    # Outside a chain only attention releases its successor.
+    assert sum(map(releases_early, found)) == (len(found) - 1 if is_chain else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 4, 32])
+def test_a_chain_changes_no_bit(rows):
+    model, cache, x = decoding(rows)
+    alone = jax.jit(functools.partial(decode_step, may_chain=False))
+    with kernel_backend("hopper"):
+        for number, jit in enumerate(COMPILERS.values()):
+            chained = jit(decode_step)
+            for call in range(CALLS):
+                [x] = new_inputs(number * CALLS + call, (x.shape,))
+                assert (chained(model, cache, x) == alone(model, cache, x)).all()
