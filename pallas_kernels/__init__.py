@@ -16,6 +16,7 @@ from pallas_kernels.delta_rule.launch import (
 from pallas_kernels.matmul.fusion import Fusion
 from pallas_kernels.matmul.groups import Groups
 from pallas_kernels.matmul.launch import (
+    choose_fp8_gemm,
     choose_gemvs,
     choose_matmul,
     dispatch,
@@ -25,6 +26,7 @@ from pallas_kernels.matmul.launch import (
     invariant_matmul,
     invariant_rms_norm,
 )
+from pallas_kernels.matmul.scaled import Scaled
 from pallas_kernels.plan.score_program import why_not_in_kernels
 from pallas_kernels.rope.launch import choose_rope_and_write
 
@@ -34,12 +36,14 @@ __all__ = [
     "UNIT_EPS",
     "Fusion",
     "Groups",
+    "Scaled",
     "Sections",
     "Spans",
     "Tail",
     "Tokens",
     "as_chain",
     "choose_convolution",
+    "choose_fp8_gemm",
     "choose_gemvs",
     "choose_matmul",
     "choose_rope_and_write",

@@ -248,6 +248,34 @@ def fma(a: Array, b: Array, c: Array, layout: Layout) -> Float32[Array, "..."]:
     return fuse(a, b, c)
 
 
+def scaled_products(
+    terms: list[tuple[Array, Array, Float32[Array, "8"]]], layouts: tuple[Layout, Layout]
+) -> Float32[Array, "4 256"]:
+    """An array whose rows sum as those of `a * b * scale` do, over the terms `(a, b, scale)`.
+
+    Each half of a row has a scale, which half a warp holds. `layouts` are those of the float32
+    factors and of the scales. A thread sums its own products first, and scales only their sum.
+    """
+    factors, halves = layouts
+    result_type = plgpu.ShapeDtypeStruct(terms[0][0].shape, np.dtype(np.float32), layout=factors)
+
+    @plgpu.inline_mgpu(arg_types=(factors, factors, halves) * len(terms), return_type=result_type)
+    def multiply(_: Any, *arrays: Any) -> mgpu.FragmentedArray:
+        registers, tiled = arrays[0].registers.copy(), factors.to_mgpu()
+        total = nothing = mgpu.c(-0.0, ir.F32Type.get())  # adding it takes no instruction
+        for first in range(0, len(arrays), 3):
+            a, b, scale = (array.registers.item() for array in arrays[first : first + 3])
+            own = nothing
+            for i in range(tiled.vector_length):
+                own = llvm.intr_fma(vector.extract(a, [], [i]), vector.extract(b, [], [i]), own)
+            total = llvm.intr_fma(own, vector.extract(scale, [], [0]), total)
+        elements = [total, *[nothing] * (tiled.vector_length - 1)]
+        registers.flat[0] = vector.from_elements(registers.item().type, elements)
+        return from_registers(registers, tiled)
+
+    return multiply(*(array for term in terms for array in term))
+
+
 def product_in_warps(a: Array, b: Array, c: Float32[Array, "64 16"]) -> Float32[Array, "64 16"]:
     """`a @ b + c` for each warp's 16 rows of three accumulators. `a` and `b` are float16."""
     layout = plgpu.Layout.WGMMA
@@ -364,6 +392,22 @@ def sync_thread_block() -> None:
 def pin(values: Any) -> Any:
     """Keeps the compiler from postponing the computation of `values`."""
     return jax.tree.map(jax.lax.optimization_barrier, values)
+
+
+def end_block(natural: Int32[Array, ""]) -> None:
+    """Keeps ptxas from moving later instructions before earlier ones, as `pin` does for LLVM.
+
+    It is a loop that would repeat if `natural` were negative.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,))
+    def loop(_: Any, natural: mgpu.FragmentedArray) -> None:
+        code = (
+            "{ .reg .pred p; again: setp.lt.s32 p, $0, 0; @p nanosleep.u32 1; @p bra.uni again; }"
+        )
+        ptx(code, "r", [natural.registers.item()])
+
+    loop(natural)
 
 
 def relabel(x: Array, source: Layout, target: Layout) -> Array:

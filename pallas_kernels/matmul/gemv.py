@@ -4,6 +4,7 @@ Each warp reads a row or two of the matrix from end to end, which memory serves 
 Every warp also computes the norm for itself, which is cheaper than launching a kernel for it.
 At its end it asks L2 for the start of the next matrix, so that memory stays busy between kernels.
 With several matrices, one launch serves each of a few choices of a matrix by a token.
+A matrix in fp8 is widened in registers, and its tokens stay as they are.
 """
 
 import jax
@@ -15,19 +16,22 @@ from jaxtyping import Array, Int32
 
 from pallas_kernels.common import Ref, ptx
 from pallas_kernels.common.chain import is_chained
-from pallas_kernels.common.integers import Ints, div
+from pallas_kernels.common.integers import Ints, div, rem
 from pallas_kernels.common.launch import await_inputs, launch
 from pallas_kernels.common.layouts import contiguous, filled, row_numbers
 from pallas_kernels.common.tracing import default_dtypes
 from pallas_kernels.matmul.fusion import Fusion
+from pallas_kernels.matmul.scaled import BLOCK, Scaled, values_of
 
 _WARPS = 4  # in a thread block
 _PIECE = 256  # the numbers that a warp reads at once
 _AHEAD = 12 << 20  # bytes of the next matrix
 _LOADS = 4  # of weights that a thread has in flight (twice as many with a gate)
+_FP8_PIECES = 8  # of each row, in flight
 _EARLY_STEPS = 3  # in a chain, rows of up to so many steps of loads wait in registers
 
-_Weights = tuple[list[list[Array]], list[Array] | None]  # the pieces of each row, and of the gain
+# The pieces of each row, their scales, and the pieces of the gain.
+_Weights = tuple[list[list[Array]], list[list[Array]] | None, list[Array] | None]
 _Sums = tuple[list[Array], Array]  # of each row, and of the inputs' squares
 
 
@@ -39,23 +43,25 @@ def takes(matrix: Array) -> bool:
 def run(
     fusion: Fusion,
     x: Array,
-    matrix: Array,
+    matrix: Array | Scaled,
     gain: Array | None,
     residual: Array | None,
     following: Array | None,
     choices: Int32[Array, " choices"] | None = None,
 ) -> Array:
     """Gives a row for each of the `choices` in a stack of matrices. Tokens have equally many."""
+    matrix, scales = values_of(matrix), matrix.scales if isinstance(matrix, Scaled) else None
     (tokens, inputs), height, halves = x.shape, matrix.shape[-2], fusion.halves
     count = 1 if choices is None else len(choices)
-    # A warp has two rows for a gate, or to share the work of a norm.
-    rows = 2 if halves == 2 or gain is not None else 1
-    pieces, at_once, outputs = inputs // _PIECE, _LOADS * halves // rows, rows // halves
-    layout = contiguous(_PIECE)
+    # A warp has two rows for a gate, or to share the work of a norm or of widening the token.
+    rows = 2 if halves == 2 or gain is not None or scales is not None else 1
+    pieces, outputs = inputs // _PIECE, rows // halves
+    at_once = _LOADS * halves // rows if scales is None else _FP8_PIECES
+    layout, per_block = contiguous(_PIECE), contiguous(BLOCK)
     per_warp = layout.reduce(1)
     thread_blocks = height // (rows * _WARPS)  # of a matrix
     steps, early_steps = pl.cdiv(pieces, at_once), 0
-    if is_chained.value and steps * halves <= _EARLY_STEPS:
+    if is_chained.value and scales is None and steps * halves <= _EARLY_STEPS:
         early_steps = steps
     ahead = 0  # pieces for each thread block, of which one request takes up to 256
     if following is not None and following.size % _PIECE == 0:
@@ -70,15 +76,16 @@ def run(
         following: Ref,
         residual: Ref | None,
         choices: Ref | None,
+        scales: Ref | None,
         out: Ref,
     ) -> None:
         warp = row_numbers(_WARPS, layout)
         firsts = [(lax.axis_index("thread_block") * outputs + i) * _WARPS for i in range(outputs)]
-        own = [(warp + first) * halves + half for first in firsts for half in range(halves)]
+        starts = [first * halves + half for first in firsts for half in range(halves)]
         token = 0 * warp
         if choices is not None:
             choice = div(lax.axis_index("thread_block"), thread_blocks)
-            own = [row + (choices[choice] - choice) * height for row in own]
+            starts = [start + (choices[choice] - choice) * height for start in starts]
             token += div(choice, count // tokens)
 
         def read(ref: Ref, row: Ints, step: Ints | int, once: bool = False) -> list[Array]:
@@ -86,19 +93,33 @@ def run(
             addresses = [jnp.where(piece < pieces, row * pieces + piece, -1) for piece in some]
             return [ptx.gather(ref, address, layout, once=once) for address in addresses]
 
+        def read_scales(ref: Ref, start: Ints, step: Ints | int) -> list[Array]:
+            """Half a warp reads a block. Past a row's end the weights are zeros."""
+            half = row_numbers(2 * _WARPS, per_block)
+            first = (div(half, 2) * halves + start) * (2 * pieces) + rem(half, 2)
+            some = [jnp.minimum(step * at_once + i, pieces - 1) for i in range(at_once)]
+            return [ptx.gather(ref, first + 2 * piece, per_block.reduce(1)) for piece in some]
+
+        def dot(weights: list[Array], scales: list[Array], values: list[Array]) -> Array:
+            if not scales:
+                return _dot(weights, values)
+            wide = [piece.astype(jnp.float16).astype(jnp.float32) for piece in weights]
+            terms = list(zip(wide, values, scales, strict=True))
+            return ptx.scaled_products(terms, (layout, per_block.reduce(1))).sum(axis=1)
+
         def read_weights(step: Ints | int) -> _Weights:
-            of_rows = [read(matrix, row, step, once=True) for row in own]
-            return of_rows, None if gain is None else read(gain, 0 * warp, step)
+            of_rows = [read(matrix, warp * halves + start, step, once=True) for start in starts]
+            of_scales = None if scales is None else [read_scales(scales, x, step) for x in starts]
+            return of_rows, of_scales, None if gain is None else read(gain, 0 * warp, step)
 
         def absorb(step: Ints | int, carry: _Sums, early: _Weights | None = None) -> _Sums:
-            (sums, squares), (weights, gains) = carry, early or read_weights(step)
+            (sums, squares), (weights, of_scales, gains) = carry, early or read_weights(step)
             values = [value.astype(jnp.float32) for value in read(x, token, step)]
             if gains is not None:
                 squares += _dot(values, values)
                 values = list(map(jnp.multiply, values, map(fusion.gain, gains)))
-            return [
-                old + _dot(new, values) for old, new in zip(sums, weights, strict=True)
-            ], squares
+            each = zip(sums, weights, of_scales or [[]] * rows, strict=True)
+            return [old + dot(new, scales, values) for old, new, scales in each], squares
 
         early = list(map(read_weights, range(early_steps)))
         await_inputs()
@@ -127,7 +148,12 @@ def run(
     )
     out = launch(
         gemv,
-        (*in_pieces, None if residual is None else residual[0], choices),
+        (
+            *in_pieces,
+            None if residual is None else residual[0],
+            choices,
+            None if scales is None else scales.ravel(),
+        ),
         jax.ShapeDtypeStruct((count * height // halves,), x.dtype),
         grid={"thread_block": count * thread_blocks},
         reads_weights_first=choices is None,

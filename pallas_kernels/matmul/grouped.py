@@ -27,7 +27,7 @@ from pallas_kernels.matmul.tuning import PersistentTiling
 
 
 @dataclasses.dataclass(frozen=True)
-class _Grouped(Matmul):
+class Grouped(Matmul):
     """Neighbouring tiles have the same rows, and then the same matrix, which so stay in L2."""
 
     tiles: Tiles
@@ -40,7 +40,7 @@ class _Grouped(Matmul):
         return Place(tiles.start[down], across, tiles.group[down], tiles.group_end[down])
 
 
-class _Transposed(_Grouped):
+class _Transposed(Grouped):
     """The matrices are [inputs, outputs], so a stage has [depth, columns] of one."""
 
     @staticmethod
@@ -66,10 +66,10 @@ def multiply(
     groups: Groups,
 ) -> Float[Array, "rows outputs"]:
     """`x[row] @ matrices[group].T`, or without the `.T` if the matrices are `transposed`."""
-    kind = _Transposed if transposed else _Grouped
+    kind = _Transposed if transposed else Grouped
     outputs = matrices.shape[1 + transposed] // fusion.halves
 
-    def product(x: Ref, matrices: Ref, tiles: Tiles, out: Ref) -> _Grouped:
+    def product(x: Ref, matrices: Ref, tiles: Tiles, out: Ref) -> Grouped:
         return kind(tiling, fusion, outputs, x, matrices, None, out, tiles)
 
     out = pipeline.run(

@@ -12,6 +12,7 @@ from pallas_kernels.common.tracing import on_own_device
 from pallas_kernels.matmul import tuning
 from pallas_kernels.matmul.fusion import Fusion
 from pallas_kernels.matmul.groups import Groups
+from pallas_kernels.matmul.scaled import Scaled, values_of
 
 # In weights. A smaller matmul is too quick to repay the compiling of a kernel.
 _SMALLEST_MATRIX = 1 << 21
@@ -20,7 +21,7 @@ _SMALLEST_MATRIX = 1 << 21
 def choose_matmul(
     fusion: Fusion,
     x: Float[Array, "tokens inputs"],
-    matrix: Float[Array, "rows inputs"],
+    matrix: Float[Array, "rows inputs"] | Scaled,
     gain: Float[Array, " inputs"] | None,
     residual: Float[Array, "tokens outputs"] | None,
 ) -> Callable[..., Array] | None:
@@ -32,17 +33,26 @@ def choose_matmul(
     # A model's attention warns of an unsuitable JAX, once for all the kernels.
     if gpu is None or target.why_not_hopper():
         return None
+    scaled, matrix = matrix if isinstance(matrix, Scaled) else None, values_of(matrix)
     (tokens, inputs), outputs = x.shape, len(matrix) // fusion.halves
     if tokens == 0 or matrix.size < _SMALLEST_MATRIX:
         return None
     # XLA reports shapes that disagree. float16 could overflow before the norm's scale is applied.
     shapes = x.shape, (fusion.halves * outputs, inputs), (inputs,), (tokens, outputs)
     for operand, shape in zip((x, matrix, gain, residual), shapes, strict=True):
-        if operand is not None and (operand.shape, operand.dtype) != (shape, jnp.bfloat16):
+        dtype = matrix.dtype if scaled and operand is matrix else jnp.bfloat16
+        if operand is not None and (operand.shape, operand.dtype) != (shape, dtype):
             return None
 
     from pallas_kernels.matmul import gemm, gemv, persistent, skinny
 
+    if scaled and not scaled.has_whole_blocks:
+        return None
+    if tokens == 1 and gemv.takes(matrix):
+        return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
+    if scaled:
+        multiply = None if gain is not None else choose_fp8_gemm(fusion, tokens, scaled)
+        return multiply and (lambda x, matrix, _, residual, __: multiply(x, matrix, residual))
     if tokens > target.MMA_ROWS:
         # Only with a gate is there anything to gain on cuBLAS. The norm must be applied already.
         if fusion.activation is None or gain is not None or residual is not None:
@@ -52,8 +62,6 @@ def choose_matmul(
         return lambda x, matrix, *_: on_own_device(
             functools.partial(persistent.run, cut, fusion, x.dtype), x, matrix, None
         )
-    if tokens == 1 and gemv.takes(matrix):
-        return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
     is_plain = fusion.activation is None and gain is None
     if (
         tokens > 1
@@ -67,19 +75,38 @@ def choose_matmul(
     return None
 
 
+def choose_fp8_gemm(fusion: Fusion, tokens: int, matrix: Scaled) -> Callable[..., Array] | None:
+    """The kernel that takes bfloat16 tokens, the matrix and a residual or None.
+
+    For a stack of matrices it also takes groups, padded as `grouped_alignment` asks.
+    """
+    (*groups, rows, _), gpu = matrix.values.shape, target.current_target()
+    if gpu is None or target.why_not_hopper() or not matrix.has_whole_blocks:
+        return None
+    count, halves = groups[0] if groups else None, fusion.halves
+    tiling = tuning.choose_fp8(tokens, count, rows // halves, halves, gpu)
+    if tiling is None or matrix.runs[halves - 1] < tuning.NARROWEST_TILE:
+        return None
+
+    from pallas_kernels.matmul import fp8_gemm
+
+    return functools.partial(on_own_device, functools.partial(fp8_gemm.run, tiling, fusion))
+
+
 def choose_gemvs(
-    fusion: Fusion, matrices: Float[Array, "groups rows inputs"]
-) -> Callable[[Array, Array, Int32[Array, " choices"]], Array] | None:
+    fusion: Fusion, x: Array, matrices: Float[Array, "groups rows inputs"] | Scaled
+) -> Callable[..., Array] | None:
     """The kernel that takes `x`, the matrices and each token's choices of them, or None."""
-    if target.why_not_hopper() or matrices.dtype != jnp.bfloat16:
+    fits = matrices.has_whole_blocks if isinstance(matrices, Scaled) else matrices.dtype == x.dtype
+    if target.why_not_hopper() or x.dtype != jnp.bfloat16 or not fits:
         return None
 
     from pallas_kernels.matmul import gemv
 
-    def run(x: Array, matrices: Array, choices: Array) -> Array:
+    def run(x: Array, matrices: Array | Scaled, choices: Array) -> Array:
         return gemv.run(fusion, x, matrices, None, None, None, choices)
 
-    return functools.partial(on_own_device, run) if gemv.takes(matrices) else None
+    return functools.partial(on_own_device, run) if gemv.takes(values_of(matrices)) else None
 
 
 def grouped_alignment(rows: int, matrices: Float[Array, "groups outputs inputs"]) -> int | None:

@@ -113,9 +113,13 @@ class Matmul:
 
     def store(self, tile: Ints, consumer: Ints, total: Array) -> None:
         value = self.fusion.epilogue(cut_columns(total, self.fusion.halves), None, None)
-        place = self.locate(tile)
+        self.store_part(self.locate(tile), consumer, value)
+
+    def store_part(self, place: Place, consumer: Ints, value: Array, part: int = 0) -> None:
+        """A tile has as many parts as rows of `out` fit across it."""
+        parts = self.tiling.columns // self.out.shape[1]
         token = row_numbers(MMA_ROWS, ACCUMULATOR) + (place.token + consumer * MMA_ROWS)
-        address = token * self.tiles_across + place.across
+        address = (token * self.tiles_across + place.across) * parts + part
         if place.end is not None:
             address = jnp.where(token < place.end, address, -1)
         if self.residual is not None:

@@ -8,6 +8,7 @@ into stages of shared memory, and each of the others multiplies them for 64 rows
     consumer   `full`      `empty`, in every thread block of the cluster
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -56,6 +57,18 @@ class Product(Protocol):
     def store(self, tile: Ints, consumer: Ints, total: Array) -> None: ...
 
 
+class Steps(NamedTuple):
+    """A consumer's way through the stages of one tile."""
+
+    length: Ints | int
+    wait: Callable[[Ints], Ints]  # for a step's copies, and returns its stage
+    release: Callable[[Any], None]
+
+
+# Multiplies a tile and stores it, given the product, the tile, the consumer, stages and steps.
+Consume = Callable[[Any, Ints, Ints, Stages, Steps], None]
+
+
 class StageShapes(NamedTuple):
     left: tuple[int, ...]
     right: tuple[int, ...]
@@ -70,8 +83,9 @@ def run(
     shapes: StageShapes,
     out_type: jax.ShapeDtypeStruct,
     *operands: Any,
+    consume: Consume | None = None,
 ) -> Array:
-    """The first two `operands` are those that are multiplied."""
+    """The first two `operands` are those that are multiplied, by default into one accumulator."""
     consumers = tiling.consumers
 
     def kernel(*refs: Any) -> None:
@@ -84,7 +98,7 @@ def run(
         def _() -> None:
             if consumers > 1:  # two warpgroups both get the maximum anyway
                 plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            pipeline.consume(me, shapes.columns)
+            pipeline.consume(me, consume or functools.partial(_accumulate, shapes.columns))
 
         @pl.when(me == consumers)
         def _() -> None:
@@ -94,8 +108,10 @@ def run(
 
     kernel.__name__ = name
     arrivals: dict[str, Any] = {"num_arrivals": consumers, "num_barriers": tiling.stages}
+    dtype = operands[0].dtype
+    transforms = swizzled(tiling.depth, dtype.itemsize)
     left, right = (
-        plgpu.SMEM((tiling.stages, *shape), operands[0].dtype, transforms=swizzled(tiling.depth))
+        plgpu.SMEM((tiling.stages, *shape), dtype, transforms=transforms)
         for shape in (shapes.left, shapes.right)
     )
     full = plgpu.Barrier(num_arrivals=shapes.copies, num_barriers=tiling.stages)
@@ -156,26 +172,34 @@ class _Pipeline(NamedTuple):
         def _(n: Ints) -> None:
             claim(n)
 
-    def consume(self, me: Ints, columns: int) -> None:
+    def consume(self, me: Ints, consume: Consume) -> None:
         stages, count = self.stages, self.tiling.stages
 
-        def release(n: Ints) -> None:
-            plgpu.barrier_arrive(stages.empty.at[rem(n, count)])
+        def take(tile: Ints, first: Ints, steps: Ints | int) -> None:
+            def wait(step: Ints) -> Ints:
+                plgpu.barrier_wait(stages.full.at[stage := rem(first + step, count)])
+                return stage
 
-        def multiply_tile(tile: Ints, first: Ints, steps: Ints | int) -> None:
-            def multiply(total: Ref) -> Array:
-                @pl.loop(first, first + steps)
-                def _(n: Ints) -> None:
-                    stage = rem(n, count)
-                    plgpu.barrier_wait(stages.full.at[stage])
-                    plgpu.wgmma(total, *self.product.factors(stages, stage, me))
-                    plgpu.wgmma_wait(1)
-                    pl.when(n > first)(lambda: release(n - 1))
+            def release(step: Ints) -> None:
+                plgpu.barrier_arrive(stages.empty.at[rem(first + step, count)])
 
-                return total[...]
+            consume(self.product, tile, me, stages, Steps(steps, wait, release))
 
-            total = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, columns), jnp.float32))
-            pl.when(steps > 0)(lambda: release(first + steps - 1))
-            self.product.store(tile, me, total)
+        self.each_tile(take)
 
-        self.each_tile(multiply_tile)
+
+def _accumulate(
+    columns: int, product: Product, tile: Ints, me: Ints, stages: Stages, steps: Steps
+) -> None:
+    def multiply(total: Ref) -> Array:
+        @pl.loop(0, steps.length)
+        def _(step: Ints) -> None:
+            plgpu.wgmma(total, *product.factors(stages, steps.wait(step), me))
+            plgpu.wgmma_wait(1)
+            pl.when(step > 0)(lambda: steps.release(step - 1))
+
+        return total[...]
+
+    total = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, columns), jnp.float32))
+    pl.when(steps.length > 0)(lambda: steps.release(steps.length - 1))
+    product.store(tile, me, total)

@@ -115,6 +115,26 @@ def choose_persistent(
     )
 
 
+def choose_fp8(
+    tokens: int, groups: int | None, outputs: int, halves: int, target: Target
+) -> PersistentTiling | None:
+    """For one matrix or for groups. Widths are powers of two, as runs of equal scales are."""
+    consumers = 2 if tokens > (groups or 1) * MMA_ROWS else 1
+    cluster = 2 if groups is None and tokens > consumers * MMA_ROWS else 1
+    tiles_down = -(-tokens // (cluster * consumers * MMA_ROWS))
+    if groups is not None:
+        tiles_down = max(tiles_down, min(groups, tokens // SHALLOWEST_STEP))
+    widest = _WIDEST_MMA * consumers // 2 // halves
+    if not (widths := [n for n in (32, 64, 128, 256) if n <= widest and outputs % n == 0]):
+        return None
+    # A step has as many bytes as in 16 bits.
+    cut = _soonest(
+        consumers, cluster, PERSISTENT_DEPTH, tiles_down, outputs, widths, halves, target
+    )
+    clusters = cut.clusters if groups is None else target.multiprocessors
+    return dataclasses.replace(cut, depth=2 * PERSISTENT_DEPTH, clusters=clusters)
+
+
 def group_alignment(rows: int, groups: int) -> int:
     """What each group is padded to: a whole step of `choose_outer`, and more if that is cheap."""
     return PERSISTENT_DEPTH if rows >= groups * PERSISTENT_DEPTH else SHALLOWEST_STEP

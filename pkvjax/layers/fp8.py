@@ -47,7 +47,7 @@ def read(
         checkpoint_source(values, FP8)(weight),
         checkpoint_source(by_row, np.dtype("f"))(layout),
     )
-    return Matrix(*arrays, dtype, block)
+    return Matrix(*arrays, dtype, block, _runs(_layout(weight)))
 
 
 def scales_of(weight: Weight, block: int) -> Weight:
@@ -70,8 +70,26 @@ def in_blocks(name: str, by_row: np.ndarray, block: int) -> np.ndarray:
 
 def quantized(array: Any, weight: Weight, mesh: Mesh | None) -> Matrix:
     """Each block is scaled so that its largest magnitude becomes that of fp8."""
-    rows = _rows(dataclasses.replace(weight, names=("",) * len(weight.names), stack=None))
-    return _quantize(array, rows, _block(weight, mesh), weight.split_axis, mesh)
+    matrix = _quantize(array, _rows(_layout(weight)), _block(weight, mesh), weight.split_axis, mesh)
+    return dataclasses.replace(matrix, runs=_runs(_layout(weight)))
+
+
+def _layout(weight: Weight) -> Weight:
+    """What it has in common with the same weight of other layers."""
+    return dataclasses.replace(weight, names=("",) * len(weight.names), stack=None)
+
+
+@functools.cache
+def _runs(weight: Weight) -> tuple[int, int]:
+    """As `Scaled` has them."""
+
+    def run(halves: int) -> int:
+        if len(rows := _rows(weight)) % halves:
+            return 1
+        changes = np.flatnonzero(np.diff(rows.reshape(-1, halves), axis=0).any(axis=1)) + 1
+        return math.gcd(BLOCK, len(rows) // halves, *changes.tolist())
+
+    return run(1), run(2)
 
 
 def _block(weight: Weight, mesh: Mesh | None) -> int:

@@ -10,7 +10,7 @@ import pallas_kernels
 from pallas_kernels import Groups, locate
 from pkvjax.ops.backend import Backend
 from pkvjax.ops.grouped_matmul import Routed, grouped_matmul
-from pkvjax.ops.matmul import Activation, epilogue
+from pkvjax.ops.matmul import Activation, epilogue, on_arrays
 from pkvjax.ops.matrix import Matrix, take_rows
 
 Experts = Int32[Array, "tokens top_k"]
@@ -56,14 +56,10 @@ class ByToken(NamedTuple):
             terms = matrices.of_experts(experts).astype(jnp.float32) * rows[:, None]
             return epilogue(terms.sum(axis=2).astype(x.dtype), activation)
 
-        fusion, gemvs = pallas_kernels.Fusion(activation=activation), None
+        fusion, kernel = pallas_kernels.Fusion(activation=activation), None
         if self.backend.allows_kernels(self.experts, matrices):
-            gemvs = pallas_kernels.choose_gemvs(fusion, matrices.values)
-
-        def kernel(x: Array, matrices: Matrix, experts: Array) -> Routed:
-            return gemvs(x, matrices.values, experts)  # type: ignore[misc]
-
-        return self.backend.run(plain, gemvs and kernel, x, matrices, self.experts.ravel())
+            kernel = pallas_kernels.choose_gemvs(fusion, x, matrices.for_kernels)
+        return self.backend.run(plain, on_arrays(kernel), x, matrices, self.experts.ravel())
 
     def add_bias(self, x: Routed, biases: Float[Array, "experts outputs"]) -> Routed:
         return x + take_rows(biases, self.experts.ravel())

@@ -49,7 +49,7 @@ def matmul(
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "*tokens outputs"]:
     """`epilogue(rms_norm(x) @ matrix.T)`, in one kernel where there is one for the shapes."""
-    x, matrix, gain, residual = operands.x, operands.matrix.dense(), *operands[2:4]
+    x, matrix, gain, residual = operands[:4]
     eps, offset = norm or (0.0, 0.0)
     fusion = pallas_kernels.Fusion(eps, offset, activation)
 
@@ -57,13 +57,13 @@ def matmul(
         return x if norm is None or gain is None else rms_norm(x, gain, norm, backend)
 
     def plain(
-        x: Array, matrix: Array, gain: Array | None, residual: Array | None, *_: Any
+        x: Array, matrix: Matrix, gain: Array | None, residual: Array | None, *_: Any
     ) -> Array:
-        return epilogue(dot(normed(x, gain), matrix, dtype), activation, residual)
+        return epilogue(dot(normed(x, gain), matrix.dense(), dtype), activation, residual)
 
     def for_one_token(gain: Array) -> Array:
         """XLA takes one kernel for two sums of one shape, and three for a norm and a product."""
-        wide, weights = x.astype(jnp.float32), matrix.astype(jnp.float32)
+        wide, weights = x.astype(jnp.float32), matrix.dense().astype(jnp.float32)
         y = (wide * fusion.gain(gain)[None] * weights).sum(axis=1)
         # Without the weights in it, XLA would take the second sum apart.
         y *= fusion.scale((wide * wide + 0 * weights).sum(axis=1), x.shape[1])
@@ -73,21 +73,23 @@ def matmul(
         check_dtype("the model", matrix.dtype)
         rows = jax.lax.collapse(normed(x.astype(matrix.dtype), gain)[None], 0, -1)
         multiply = functools.partial(pallas_kernels.invariant_matmul, fusion, dtype or rows.dtype)
-        y = backend.run(plain, multiply, rows, matrix, None, residual)
+        y = backend.run(plain, on_arrays(multiply), rows, Matrix(matrix.dense()), None, residual)
         return y.reshape(*x.shape[:-1], y.shape[1])
     if dtype is not None or not backend.allows_kernels(operands):
         return plain(x, matrix, gain, residual)
-    # XLA can widen fp8 within its own product, where for a kernel it would write a copy.
-    is_wide = operands.matrix.scales is None
-    kernel = pallas_kernels.choose_matmul(fusion, x, matrix, gain, residual) if is_wide else None
-    if kernel is None:
+    choose = functools.partial(pallas_kernels.choose_matmul, fusion)
+    if not (kernel := choose(x, matrix.for_kernels, gain, residual)):
         if norm is not None and gain is not None and x.shape[:-1] == (1,):
             return for_one_token(gain)
-        x, gain = normed(x, gain), None  # the kernel for many tokens has no prologue
-        if is_wide:
-            kernel = pallas_kernels.choose_matmul(fusion, x, matrix, gain, residual)
+        x, gain = normed(x, gain), None  # the kernels for many tokens have no prologue
+        kernel = choose(x, matrix.for_kernels, gain, residual)
     following = operands.following and operands.following.values
-    return backend.run(plain, kernel, x, matrix, gain, residual, following)
+    return backend.run(plain, on_arrays(kernel), x, matrix, gain, residual, following)
+
+
+def on_arrays(kernel: Callable[..., Array] | None) -> Callable[..., Array] | None:
+    """`kernel`, for a `Matrix` as its second operand."""
+    return kernel and (lambda x, matrix, *rest: kernel(x, matrix.for_kernels, *rest))
 
 
 def sum_of_matmuls(

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import Scaled
+
 _STATIC = {"static": True}
 
 
@@ -22,6 +24,11 @@ class Matrix:
     scales: Float[Array, "*experts outputs blocks"] | None = None
     widened_to: np.dtype | None = dataclasses.field(default=None, metadata=_STATIC)
     block: int = dataclasses.field(default=0, metadata=_STATIC)
+    runs: tuple[int, int] = dataclasses.field(default=(1, 1), metadata=_STATIC)  # as in `Scaled`
+
+    @property
+    def for_kernels(self) -> Array | Scaled:
+        return self.values if self.scales is None else Scaled(self.values, self.scales, self.runs)
 
     @property
     def dtype(self) -> np.dtype:

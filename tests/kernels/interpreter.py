@@ -101,6 +101,10 @@ def fma(a, b, c, layout):
     return jax.pure_callback(exactly, jax.ShapeDtypeStruct(a.shape, a.dtype), a, b, c)
 
 
+def scaled_products(terms, layouts):
+    return sum(a * b * scale.reshape(4, 2).repeat(128, axis=1) for a, b, scale in terms)
+
+
 def product_in_warps(a, b, c):
     a, b = (x.astype(jnp.float32).reshape(4, 16, 16) for x in (a, b))
     return (a @ b).reshape(c.shape) + c
@@ -112,6 +116,10 @@ def plus_columns(x, columns, layout):
 
 def any_in_warp(flags, layout):
     return flags.any()
+
+
+def end_block(natural):
+    pass
 
 
 def sync():
@@ -151,7 +159,14 @@ def _exempting_private_memory(check):
 def interpreter():
     memory = gather, scatter, store_narrow, take_ticket, zero_row
     models = *memory, count_bits, fma, plus_columns, any_in_warp, sync
-    models += start_gather, commit_gathers, await_gathers, product_in_warps
+    models += (
+        start_gather,
+        commit_gathers,
+        await_gathers,
+        product_in_warps,
+        scaled_products,
+        end_block,
+    )
     models += set_bits, open_landing, land_gathers, await_landing
     races = GPURaceDetectionState
     gpu_callbacks.reset_gpu_interpret_mode_state()

@@ -26,6 +26,8 @@ from pkvjax import (
     gated_delta_rule,
     paged_attention,
 )
+from pkvjax.layers import fp8
+from pkvjax.layers.weights import Weight
 from pkvjax.models.backbone import run_layers
 from pkvjax.ops.backend import Backend
 from pkvjax.ops.conv import convolve
@@ -69,6 +71,11 @@ def gradient(function, argument):
 
 def multiply(x, matrix, activation=None):
     return matmul(Operands(x, Matrix(matrix)), Backend(), activation=activation)
+
+
+def in_fp8(x, matrix):
+    narrow = fp8.quantized(matrix, Weight(("",), matrix.shape[:1], matrix.shape[1]), None)
+    return matmul(Operands(x, narrow), Backend())
 
 
 def norm(x, gain):
@@ -125,6 +132,8 @@ KERNELS = {
     "gemm": (multiply, (24, 4096), (2048, 4096)),
     "skinny-gemm": (multiply, (8, 4096), (1024, 4096)),
     "persistent": (functools.partial(multiply, activation=jax.nn.silu), (128, 4096), (2048, 4096)),
+    "fp8-gemv": (in_fp8, (1, 8192), (512, 8192)),
+    "fp8-gemm": (in_fp8, (128, 4096), (1024, 4096)),
     "norm": (norm, (64, 8192), (8192,)),
     "rope-q": (functools.partial(rope, result=0), (64, 1, 6, 128), pool_of(4)),
     "rope-pool": (functools.partial(rope, result=1), (64, 1, 6, 128), pool_of(4)),
