@@ -10,7 +10,7 @@ import pytest
 from pkvjax import CausalLM, Sampling, generate
 from pkvjax.cache.kv_cache import usage
 from pkvjax.cache.sizes import TableSizes
-from pkvjax.engine import steps
+from pkvjax.engine import feeds
 from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.cost import Cost, Load
 from pkvjax.engine.scheduler import Scheduler
@@ -213,7 +213,7 @@ def test_host_work_is_linear(llm):
 def test_steady_decode_takes_several_steps_a_dispatch_and_runs_ahead(llm, monkeypatch):
     events = []
     after_each_loop(monkeypatch, lambda: events.append("decode_loop"))
-    after_each_call(monkeypatch, steps, "read", lambda *_: events.append("read"))
+    after_each_call(monkeypatch, feeds, "read", lambda *_: events.append("read"))
     run(llm, [[1, 2, 3, 4, 5], [6]], 56)
     assert llm.stats.steps == 56
     assert events == ["decode_loop", "read", "decode_loop", "read", "read"]

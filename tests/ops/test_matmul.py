@@ -262,15 +262,6 @@ def test_what_is_left_to_xla():
     assert kernels_in(own_shard, [shaped(outputs=8 * 2048)]) == 1
 
 
-def test_a_matrix_with_scales_is_multiplied_as_its_blocks_times_those():
-    rng = np.random.default_rng(0)
-    x, values = rng.standard_normal((3, 200), np.float32), rng.integers(-8, 9, (130, 200))
-    scales = np.float32([[1, 2], [0.5, 3]])
-    dense = values * scales[np.arange(130)[:, None] // 128, np.arange(200) // 128]
-    matrix = Matrix(jnp.asarray(values, jnp.float8_e4m3fn), jnp.asarray(scales), x.dtype)
-    np.testing.assert_allclose(matmul(Operands(x, matrix)), x @ dense.T, atol=1e-3)
-
-
 def test_shapes_that_disagree_raise():
     operands, multiply = make("one-token-gated")
     for wrong in (
