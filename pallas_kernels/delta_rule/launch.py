@@ -26,6 +26,8 @@ from pallas_kernels.delta_rule.arrays import (
 )
 
 Checkpoints = Float[Array, "slots v_heads v_dim k_dim"]
+# In a step of drafts, the few rows of one token do not repay launching the kernel for decode.
+_FEW_TOKENS = 16
 _WIDEST_CONVOLUTION = 8  # its window is in registers
 
 
@@ -68,7 +70,8 @@ def delta_rule_forward(
     heads, original = Heads.of(tokens), (tokens.v, checkpoints, tail)
     row, _, is_real = rows.locate(len(tokens.v))
     tokens, (states, tail) = in_rows(tokens), in_rows((checkpoints, tail))
-    decodes = tail is not None and tail.betas is None
+    holds_updates = tail is not None and tail.betas is None
+    decodes = holds_updates and not 1 < max_q_len <= _FEW_TOKENS
     if decodes and max_q_len == 1:
         out: Any = jax.ShapeDtypeStruct(tokens.v.shape, tokens.v.dtype)
         rows = rows.at(row)._replace(counts=is_real.astype(jnp.int32))
@@ -79,7 +82,7 @@ def delta_rule_forward(
         keys, values = (None, None) if tail is None else (tail.keys, tail.values.reshape(-1, HALF))
         outputs = scan.Outputs(out.reshape(-1, HALF), states, keys, values, None)
         out, states, keys, values, _ = scan.run(
-            heads, scale, tokens, solved, chunks, outputs, decodes
+            heads, scale, tokens, solved, chunks, outputs, holds_updates
         )
         out, tail = (
             out.reshape(-1, DIM),

@@ -27,15 +27,16 @@ from pallas_kernels.common.layouts import (
 )
 from pallas_kernels.common.target import MMA_ROWS
 from pallas_kernels.common.tracing import default_dtypes
-from pallas_kernels.matmul import pipeline
+from pallas_kernels.matmul import pipeline, quantize
 from pallas_kernels.matmul.fusion import Fusion
 from pallas_kernels.matmul.grouped import Grouped
 from pallas_kernels.matmul.groups import Groups, Tiles
-from pallas_kernels.matmul.persistent import Matmul, padded
+from pallas_kernels.matmul.persistent import Matmul, room_for
 from pallas_kernels.matmul.pipeline import Stages, Steps
-from pallas_kernels.matmul.scaled import Scaled, quantize_tokens
+from pallas_kernels.matmul.scaled import Scaled
 from pallas_kernels.matmul.tuning import PersistentTiling
 
+_IN_TURN = True
 _WIDEST_PRODUCT = 128  # whose accumulator fits in registers beside a whole tile's sums
 
 
@@ -66,7 +67,10 @@ class _WithScales:
             stage, new = steps.wait(step), list[Array]()
             left = stages.left.at[stage, pl.ds(me * MMA_ROWS, MMA_ROWS)]
             for start in range(0, halves * columns, at_once):
-                partial = _product(left, stages.right.at[stage, pl.ds(start, at_once)])
+                right = stages.right.at[stage, pl.ds(start, at_once)]
+                partial = _product(
+                    left, right, me if product.tiling.consumers > 1 and _IN_TURN else None
+                )
                 if start + at_once == halves * columns:
                     steps.release(step)
                 for part in cut_columns(partial, at_once // width):
@@ -87,9 +91,15 @@ class _WithScales:
             product.store_part(place, me, value, part)
 
 
-def _product(left: Ref, right: Ref) -> Array:
+def _product(left: Ref, right: Ref, consumer: Ints | None) -> Array:
+    """Two consumers take turns. Left alone they would multiply together, and then both add."""
+
     def multiply(total: Ref) -> Array:
+        if consumer is not None:
+            ptx.meet(consumer == 1)
         plgpu.wgmma(total, left, right.T)
+        if consumer is not None:
+            ptx.meet(consumer == 0)
         return total[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, right.shape[0]), jnp.float32))
@@ -101,12 +111,13 @@ def run(
     fusion: Fusion,
     x: Float[Array, "tokens inputs"],
     matrix: Scaled,
+    gain: Float[Array, " inputs"] | None,
     residual: Float[Array, "tokens outputs"] | None,
     groups: Groups | None = None,
 ) -> Float[Array, "tokens outputs"]:
     (tokens, inputs), halves = x.shape, fusion.halves
     outputs, width = matrix.values.shape[-2] // halves, min(tiling.columns, matrix.runs[halves - 1])
-    narrow, of_tokens = quantize_tokens(x)
+    narrow, of_tokens = quantize.run(fusion, x, gain, room_for(tokens))
 
     def product(
         x: Ref,
@@ -125,7 +136,7 @@ def run(
         tiling,
         Matmul.stage_shapes(tiling, halves),
         jax.ShapeDtypeStruct((tokens * outputs // width, width), x.dtype),
-        padded(narrow, tiling.rows),
+        narrow,
         matrix.values.reshape(-1, halves * inputs),
         (of_tokens, matrix.scales.reshape(-1, matrix.scales.shape[-1])),
         None if residual is None else residual.reshape(-1, width),

@@ -26,12 +26,13 @@ from pallas_kernels.matmul.scaled import BLOCK, Scaled, values_of
 _WARPS = 4  # in a thread block
 _PIECE = 256  # the numbers that a warp reads at once
 _AHEAD = 12 << 20  # bytes of the next matrix
+_SMALL_MATRIX = 12 << 20  # weights
 _LOADS = 4  # of weights that a thread has in flight (twice as many with a gate)
-_FP8_PIECES = 8  # of each row, in flight
+_FP8_ROWS, _FP8_PIECES, _FP8_EARLY = (2, 2), (8, 8), 0  # of each row, in flight
 _EARLY_STEPS = 3  # in a chain, rows of up to so many steps of loads wait in registers
 
-# The pieces of each row, their scales, and the pieces of the gain.
-_Weights = tuple[list[list[Array]], list[list[Array]] | None, list[Array] | None]
+# The pieces of each row, the scales of each half, and the pieces of the gain.
+_Weights = tuple[list[list[Array]], list[list[Array]], list[Array] | None]
 _Sums = tuple[list[Array], Array]  # of each row, and of the inputs' squares
 
 
@@ -50,24 +51,30 @@ def run(
     choices: Int32[Array, " choices"] | None = None,
 ) -> Array:
     """Gives a row for each of the `choices` in a stack of matrices. Tokens have equally many."""
-    matrix, scales = values_of(matrix), matrix.scales if isinstance(matrix, Scaled) else None
+    scaled = matrix if isinstance(matrix, Scaled) else None
+    matrix, scales = values_of(matrix), scaled and scaled.scales
     (tokens, inputs), height, halves = x.shape, matrix.shape[-2], fusion.halves
     count = 1 if choices is None else len(choices)
     # A warp has two rows for a gate, or to share the work of a norm or of widening the token.
-    rows = 2 if halves == 2 or gain is not None or scales is not None else 1
+    rows = 2 if halves == 2 or gain is not None else 1
+    rows = rows if scales is None else _FP8_ROWS[rows - 1]
     pieces, outputs = inputs // _PIECE, rows // halves
-    at_once = _LOADS * halves // rows if scales is None else _FP8_PIECES
+    at_once = _LOADS * halves // rows if scales is None else _FP8_PIECES[gain is not None]
     layout, per_block = contiguous(_PIECE), contiguous(BLOCK)
     per_warp = layout.reduce(1)
     thread_blocks = height // (rows * _WARPS)  # of a matrix
     steps, early_steps = pl.cdiv(pieces, at_once), 0
     if is_chained.value and scales is None and steps * halves <= _EARLY_STEPS:
         early_steps = steps
+    if is_chained.value and scales is not None:
+        early_steps = min(_FP8_EARLY, steps)
     ahead = 0  # pieces for each thread block, of which one request takes up to 256
     if following is not None and following.size % _PIECE == 0:
-        wanted = _AHEAD // following.dtype.itemsize
+        wanted = min(_AHEAD // following.dtype.itemsize, following.size)
         # A small matrix is read so quickly that asking for it only delays the kernels in between.
-        ahead = min(wanted // (_PIECE * thread_blocks), 256) if following.size > 2 * wanted else 0
+        ahead = (
+            min(wanted // (_PIECE * thread_blocks), 256) if following.size > _SMALL_MATRIX else 0
+        )
 
     def gemv(
         x: Ref,
@@ -94,9 +101,13 @@ def run(
             return [ptx.gather(ref, address, layout, once=once) for address in addresses]
 
         def read_scales(ref: Ref, start: Ints, step: Ints | int) -> list[Array]:
-            """Half a warp reads a block. Past a row's end the weights are zeros."""
-            half = row_numbers(2 * _WARPS, per_block)
-            first = (div(half, 2) * halves + start) * (2 * pieces) + rem(half, 2)
+            """Those of the first row of the run, which other thread blocks have left in L2.
+
+            Half a warp reads a block. Past a row's end the weights are zeros.
+            """
+            assert scaled is not None
+            start -= rem(div(start, halves), scaled.runs[halves - 1]) * halves
+            first = start * (2 * pieces) + rem(row_numbers(2 * _WARPS, per_block), 2)
             some = [jnp.minimum(step * at_once + i, pieces - 1) for i in range(at_once)]
             return [ptx.gather(ref, first + 2 * piece, per_block.reduce(1)) for piece in some]
 
@@ -109,7 +120,9 @@ def run(
 
         def read_weights(step: Ints | int) -> _Weights:
             of_rows = [read(matrix, warp * halves + start, step, once=True) for start in starts]
-            of_scales = None if scales is None else [read_scales(scales, x, step) for x in starts]
+            of_scales = [
+                [] if scales is None else read_scales(scales, x, step) for x in starts[:halves]
+            ]
             return of_rows, of_scales, None if gain is None else read(gain, 0 * warp, step)
 
         def absorb(step: Ints | int, carry: _Sums, early: _Weights | None = None) -> _Sums:
@@ -118,7 +131,7 @@ def run(
             if gains is not None:
                 squares += _dot(values, values)
                 values = list(map(jnp.multiply, values, map(fusion.gain, gains)))
-            each = zip(sums, weights, of_scales or [[]] * rows, strict=True)
+            each = zip(sums, weights, of_scales * outputs, strict=True)
             return [old + dot(new, scales, values) for old, new, scales in each], squares
 
         early = list(map(read_weights, range(early_steps)))

@@ -78,7 +78,7 @@ def multiply(
         tiling,
         kind.stage_shapes(tiling, fusion.halves),
         jax.ShapeDtypeStruct((len(x) * outputs // tiling.columns, tiling.columns), x.dtype),
-        padded(x, tiling.rows),
+        padded(x),
         matrices.reshape(-1, fusion.halves * matrices.shape[2]),
         groups.tiles(tiling.rows, len(x)),
     )

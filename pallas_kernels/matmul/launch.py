@@ -46,13 +46,13 @@ def choose_matmul(
 
     from pallas_kernels.matmul import gemm, gemv, persistent, skinny
 
-    if scaled and not scaled.has_whole_blocks:
+    if scaled and not scaled.suits_kernels(fusion.halves):
         return None
     if tokens == 1 and gemv.takes(matrix):
         return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
     if scaled:
-        multiply = None if gain is not None else choose_fp8_gemm(fusion, tokens, scaled)
-        return multiply and (lambda x, matrix, _, residual, __: multiply(x, matrix, residual))
+        multiply = choose_fp8_gemm(fusion, tokens, scaled)
+        return multiply and (lambda *operands: multiply(*operands[:4]))
     if tokens > target.MMA_ROWS:
         # Only with a gate is there anything to gain on cuBLAS. The norm must be applied already.
         if fusion.activation is None or gain is not None or residual is not None:
@@ -76,17 +76,15 @@ def choose_matmul(
 
 
 def choose_fp8_gemm(fusion: Fusion, tokens: int, matrix: Scaled) -> Callable[..., Array] | None:
-    """The kernel that takes bfloat16 tokens, the matrix and a residual or None.
+    """The kernel that takes bfloat16 tokens, the matrix, and a gain and a residual or None.
 
     For a stack of matrices it also takes groups, padded as `grouped_alignment` asks.
     """
     (*groups, rows, _), gpu = matrix.values.shape, target.current_target()
-    if gpu is None or target.why_not_hopper() or not matrix.has_whole_blocks:
+    if gpu is None or target.why_not_hopper() or not matrix.suits_kernels(fusion.halves):
         return None
     count, halves = groups[0] if groups else None, fusion.halves
     tiling = tuning.choose_fp8(tokens, count, rows // halves, halves, gpu)
-    if tiling is None or matrix.runs[halves - 1] < tuning.NARROWEST_TILE:
-        return None
 
     from pallas_kernels.matmul import fp8_gemm
 
@@ -97,7 +95,10 @@ def choose_gemvs(
     fusion: Fusion, x: Array, matrices: Float[Array, "groups rows inputs"] | Scaled
 ) -> Callable[..., Array] | None:
     """The kernel that takes `x`, the matrices and each token's choices of them, or None."""
-    fits = matrices.has_whole_blocks if isinstance(matrices, Scaled) else matrices.dtype == x.dtype
+    if isinstance(matrices, Scaled):
+        fits = matrices.suits_kernels(fusion.halves)
+    else:
+        fits = matrices.dtype == x.dtype
     if target.why_not_hopper() or x.dtype != jnp.bfloat16 or not fits:
         return None
 

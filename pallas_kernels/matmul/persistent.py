@@ -87,13 +87,15 @@ class Matmul:
 
     def copier(self, tile: Ints) -> Copy:
         place, tiling = self.locate(tile), self.tiling
+        # Whatever lies in the other rows of a stage makes results that are not stored.
+        rows = min(tiling.rows, self.x.shape[0])
 
         def copy(step: Ints, stages: Stages, stage: Ints) -> None:
             full, start = stages.full.at[stage], step * tiling.depth
             self.copy_matrix(place, start, stages.right.at[stage], full)
             # The copy engine fills in zeros for tokens past the end.
-            own = self.x.at[pl.ds(place.token, tiling.rows), pl.ds(start, tiling.depth)]
-            plgpu.copy_gmem_to_smem(own, stages.left.at[stage], full)
+            own = self.x.at[pl.ds(place.token, rows), pl.ds(start, tiling.depth)]
+            plgpu.copy_gmem_to_smem(own, stages.left.at[stage, pl.ds(0, rows)], full)
 
         return copy
 
@@ -127,9 +129,13 @@ class Matmul:
         ptx.scatter(self.out, address, value.astype(self.out.dtype), ACCUMULATOR)
 
 
-def padded(x: Float[Array, "tokens inputs"], rows: int) -> Float[Array, "_ inputs"]:
-    """The copy engine takes whole groups of 8 rows, and a tile no larger than the array."""
-    return jnp.pad(x, ((0, max(-len(x) % 8, rows - len(x))), (0, 0)))
+def room_for(tokens: int) -> int:
+    """The copy engine takes whole groups of 8 rows."""
+    return tokens + -tokens % 8
+
+
+def padded(x: Float[Array, "tokens inputs"]) -> Float[Array, "_ inputs"]:
+    return jnp.pad(x, ((0, room_for(len(x)) - len(x)), (0, 0)))
 
 
 @default_dtypes()
@@ -148,7 +154,7 @@ def run(
         tiling,
         Matmul.stage_shapes(tiling, fusion.halves),
         jax.ShapeDtypeStruct((tokens * outputs // columns, columns), dtype),
-        padded(x, tiling.rows),
+        padded(x),
         matrix.reshape(outputs, -1),
         None if residual is None else residual.reshape(-1, columns),
     )

@@ -81,6 +81,7 @@ PERSISTENT_DEPTH = 64  # the inputs in a step
 SHALLOWEST_STEP = 16  # of a grouped GEMM, whose sizes may not allow that
 NARROWEST_TILE = 32  # in columns of the result
 _WIDEST_MMA = 256
+_MOST_STAGES = 8
 _TILE_COST = 64  # of a tile's epilogue and its share of reading the tokens, in rows of the matrix
 
 
@@ -117,7 +118,7 @@ def choose_persistent(
 
 def choose_fp8(
     tokens: int, groups: int | None, outputs: int, halves: int, target: Target
-) -> PersistentTiling | None:
+) -> PersistentTiling:
     """For one matrix or for groups. Widths are powers of two, as runs of equal scales are."""
     consumers = 2 if tokens > (groups or 1) * MMA_ROWS else 1
     cluster = 2 if groups is None and tokens > consumers * MMA_ROWS else 1
@@ -125,8 +126,7 @@ def choose_fp8(
     if groups is not None:
         tiles_down = max(tiles_down, min(groups, tokens // SHALLOWEST_STEP))
     widest = _WIDEST_MMA * consumers // 2 // halves
-    if not (widths := [n for n in (32, 64, 128, 256) if n <= widest and outputs % n == 0]):
-        return None
+    widths = [n for n in (32, 64, 128, 256) if n <= widest and outputs % n == 0]
     # A step has as many bytes as in 16 bits.
     cut = _soonest(
         consumers, cluster, PERSISTENT_DEPTH, tiles_down, outputs, widths, halves, target
@@ -184,6 +184,6 @@ def _soonest(
 
     columns = min(widths, key=cost)
     stage_bytes = 2 * depth * (consumers * MMA_ROWS + halves * columns)
-    stages = min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, 8)
+    stages = min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, _MOST_STAGES)
     clusters = min(tiles_down * (outputs // columns), clusters)
     return PersistentTiling(consumers, cluster, clusters, columns, depth, stages)

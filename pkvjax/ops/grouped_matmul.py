@@ -55,7 +55,7 @@ def _multiply(
         may_round = not (transposed or backend.batch_invariant) and x.dtype == jnp.bfloat16
         is_scaled = may_round and isinstance(stack, pallas_kernels.Scaled)
         if is_scaled and (in_fp8 := pallas_kernels.choose_fp8_gemm(fusion, len(x), stack)):
-            return in_fp8(x, stack, None, groups)
+            return in_fp8(x, stack, None, None, groups)
         return pallas_kernels.grouped_matmul(fusion, transposed, x, matrices.dense(), groups)
 
     return backend.run(plain, kernel if groups.is_padded else None, x, matrices, groups)

@@ -289,7 +289,7 @@ def decoding(rows, change=lambda model: model):
     [
         (lambda model: model, True),
         (lambda model: model.with_lora(4), False),
-        (lambda model: model.quantize("fp8"), False),
+        (lambda model: model.quantize("fp8"), True),
     ],
     ids=["plain", "lora", "fp8"],
 )

@@ -24,18 +24,19 @@ BF16, NORM = jnp.bfloat16, Norm(1e-5)
 INTERPRETED = pytest.param("interpret", marks=pytest.mark.slow)
 # tokens, inputs, the fused weight's sections and groups, and what is fused into the matmul
 CALLS = {
-    "one-token": (1, 2816, (1032,), 1, {"residual"}),
+    "one-token": (1, 2816, (1056,), 1, {"residual"}),
     "one-token-gated": (1, 1280, (1024, 1024), 1024, {"norm", "gate"}),
     "few": (5, 2048, (1024,), 1, {"residual"}),
+    "few-normed": (21, 1664, (1024, 1024), 1024, {"norm", "gate"}),
     "heads-of-64": (70, 1024, (1536, 256, 256), 4, set()),
     "many": (2500, 384, (7168,), 1, {"residual"}),
     "many-gated": (700, 512, (4224, 4224), 4224, {"gate"}),
 }
 # The interpreter is too slow for matrices of a size at which a kernel is chosen.
 SMALL = {
-    "one-token": (1, 768, (16,), 1, {"residual"}),
-    "one-token-gated": (1, 256, (8, 8), 8, {"norm", "gate"}),
-    "heads-of-64": (9, 256, (128, 64, 64), 1, {"residual"}),
+    "one-token": (1, 768, (32,), 1, {"residual"}),
+    "one-token-gated": (1, 256, (32, 32), 32, {"norm", "gate"}),
+    "heads-of-64": (9, 1152, (128, 64, 64), 1, {"norm", "residual"}),
     "many-gated": (70, 256, (256, 256), 256, {"gate"}),
 }
 
@@ -74,7 +75,8 @@ def check(ours, want):
 
 def make(tokens, inputs, sections, groups, fused):
     x = tokens_in_fp8(tokens, inputs)
-    gain = normal(inputs).astype(BF16) if "norm" in fused else None
+    # A gain that keeps the normed tokens in fp8.
+    gain = (2 * np.sign(normal(inputs))).astype(BF16) if "norm" in fused else None
     residual = normal(tokens, sum(sections)).astype(BF16) if "residual" in fused else None
     options = {"norm": NORM, "activation": jax.nn.silu if "gate" in fused else None}
     multiply = jax.jit(functools.partial(matmul.__wrapped__, backend=Backend("pallas"), **options))
@@ -140,4 +142,4 @@ def test_rounding_the_tokens_costs_a_model_no_more_than_rounding_its_weights(fam
 def test_lowers_for_hopper():
     for call in CALLS.values():
         operands, multiply = make(*call)
-        assert kernels_in(multiply, operands) == 1
+        assert kernels_in(multiply, operands) == 1 + (call[0] > 1)
