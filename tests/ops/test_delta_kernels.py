@@ -33,10 +33,14 @@ INTERPRET = pytest.param("interpret", marks=pytest.mark.slow)
 EXHAUSTIVE = pytest.param("interpret", marks=[pytest.mark.slow, pytest.mark.exhaustive])
 # Key heads and value heads, and then each step's counts of tokens.
 CASES = {
-    "interpret": ((1, 2), [(70, 63), (1, 1), (60, 1)]),
+    "interpret": ((1, 2), [(70, 62), (2, 1), (1, 1), (58, 1)]),
     "hopper": (
         (2, 6),
-        [(350, 2, 0, 63), (1, 1, 64, 1), (41, 130, 1, 1), (1, 58, 63, 127), *[(1, 1, 1, 1)] * 70],
+        [
+            *[(350, 2, 0, 63), (1, 1, 64, 1), (41, 130, 1, 1), (1, 58, 63, 127)],
+            *[(4, 1, 1, 0), (1, 1, 3, 4)],  # as with drafts, at both ends of a chunk
+            *[(1, 1, 1, 1)] * 69,
+        ],
     ),
 }
 
@@ -84,7 +88,7 @@ def feed(run, rows, steps, state):
     outputs, starts, most = [[] for _ in rows], np.zeros(len(rows), int), max(map(sum, steps)) + 3
     for counts in steps:
         tokens, max_q_len = (len(rows) + 1, 1) if max(counts) == 1 else (most, most)
-        sizes = {"num_tokens": tokens, "max_q_len": max_q_len}
+        sizes = {"num_tokens": tokens, "max_q_len": 4 if 1 < max(counts) <= 4 else max_q_len}
         batch = Batch.create(SLOTS[: len(rows)], starts + counts, counts, **sizes)
         out, state = run(packed(rows, starts, counts, tokens), state, batch)
         *parts, padding = np.split(np.asarray(out, np.float32), np.cumsum(counts))
@@ -274,8 +278,10 @@ def test_the_convolution_with_its_activation_and_norms(backend):
 
 
 def test_each_kind_of_call_lowers_to_its_kernels():
-    (row,), state = rows_of((1, 2), [2]), state_for((1, 2))
-    mixed, decode = Batch.create([[0]], [2], [2]), Batch.create([[0], [1]], [1, 1], max_q_len=1)
+    (row,), state = rows_of((1, 2), [20]), state_for((1, 2))
+    decode, few, mixed = (
+        Batch.create([[0], [1]], [1, 1], [1, 1], num_tokens=20, max_q_len=n) for n in (1, 4, 20)
+    )
 
     def step(state, batch):
         return gated_delta_rule(*row, state, batch)
@@ -284,10 +290,10 @@ def test_each_kind_of_call_lowers_to_its_kernels():
         return gated_delta_rule(*arrays, None, mixed)[0].astype(jnp.float32).sum()
 
     with modes.x64():
-        assert [kernels_in(step, state, batch) for batch in (decode, mixed)] == [1, 3]
+        assert [kernels_in(step, state, batch) for batch in (decode, few, mixed)] == [1, 2, 3]
         assert kernels_in(jax.grad(loss), row) == 4
-        x = row[2].reshape(2, -1)
-        assert kernels_in(lambda: causal_conv(x, x, None, mixed)) == 1
+        x = row[2].reshape(20, -1)
+        assert kernels_in(lambda: causal_conv(x, x[:2], None, mixed)) == 1
 
 
 @pytest.mark.slow
