@@ -58,15 +58,15 @@ def _model(name: str) -> Any:
 
 
 def step_seconds(llm: Any, rows: int, context: int, length: int) -> float:
-    """Of a decode step, once the prompts are cached."""
+    """Of a decode step: what a long call takes beyond a short one, with no prefix caching."""
     from pkvjax import Sampling
 
     rng, times = np.random.default_rng(0), []
     prompts = rng.integers(1, llm.model.vocab_size, (rows, context))
-    for count in (2, 8, length // 4, length):
+    for count in (8, length // 4, length):
         llm.generate(prompts, max_new_tokens=count, sampling=Sampling(1.0), eos_ids=())
         times.append((llm.stats.seconds, llm.stats.steps))
-    seconds, steps = np.subtract(times[3], times[2])
+    seconds, steps = np.subtract(times[2], times[1])
     return seconds / steps
 
 
@@ -81,7 +81,8 @@ def steps(args: argparse.Namespace) -> dict[str, Any]:
 
     model, results = _model(args.model), {}
     context, length = (32, 32) if args.model == "small" else (1024, 256)
-    sizes = {"max_seqs": 16, "num_pages": 2 * (context + length), "max_batch_tokens": 2 * context}
+    sizes = {"max_seqs": 16, "num_pages": context + length + 64, "max_batch_tokens": 2 * context}
+    sizes["prefix_caching"] = False
     drafts = {
         "draft": "mtp" if model.spec.recurrent_layers else "ngram",
         "num_draft_tokens": _DRAFTS,

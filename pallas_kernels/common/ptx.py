@@ -389,16 +389,6 @@ def sync_thread_block() -> None:
     plgpu.inline_mgpu()(lambda _: ptx("bar.sync 0;", "~{memory}", []) or None)()
 
 
-def meet(is_now: Bool[Array, ""]) -> None:
-    """If it `is_now`, waits until one other warpgroup does the same. It only sets their pace."""
-
-    @plgpu.inline_mgpu(arg_types=(_SCALAR,))
-    def wait(_: Any, is_now: mgpu.FragmentedArray) -> None:
-        ptx("@$0 bar.sync 8, 256;", "b,~{memory}", [is_now.registers.item()])
-
-    wait(is_now)
-
-
 def pin(values: Any) -> Any:
     """Keeps the compiler from postponing the computation of `values`."""
     return jax.tree.map(jax.lax.optimization_barrier, values)

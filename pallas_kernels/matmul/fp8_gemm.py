@@ -36,7 +36,6 @@ from pallas_kernels.matmul.pipeline import Stages, Steps
 from pallas_kernels.matmul.scaled import Scaled
 from pallas_kernels.matmul.tuning import PersistentTiling
 
-_IN_TURN = True
 _WIDEST_PRODUCT = 128  # whose accumulator fits in registers beside a whole tile's sums
 
 
@@ -67,10 +66,7 @@ class _WithScales:
             stage, new = steps.wait(step), list[Array]()
             left = stages.left.at[stage, pl.ds(me * MMA_ROWS, MMA_ROWS)]
             for start in range(0, halves * columns, at_once):
-                right = stages.right.at[stage, pl.ds(start, at_once)]
-                partial = _product(
-                    left, right, me if product.tiling.consumers > 1 and _IN_TURN else None
-                )
+                partial = _product(left, stages.right.at[stage, pl.ds(start, at_once)])
                 if start + at_once == halves * columns:
                     steps.release(step)
                 for part in cut_columns(partial, at_once // width):
@@ -91,15 +87,9 @@ class _WithScales:
             product.store_part(place, me, value, part)
 
 
-def _product(left: Ref, right: Ref, consumer: Ints | None) -> Array:
-    """Two consumers take turns. Left alone they would multiply together, and then both add."""
-
+def _product(left: Ref, right: Ref) -> Array:
     def multiply(total: Ref) -> Array:
-        if consumer is not None:
-            ptx.meet(consumer == 1)
         plgpu.wgmma(total, left, right.T)
-        if consumer is not None:
-            ptx.meet(consumer == 0)
         return total[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, right.shape[0]), jnp.float32))

@@ -28,7 +28,6 @@ _PIECE = 256  # the numbers that a warp reads at once
 _AHEAD = 12 << 20  # bytes of the next matrix
 _SMALL_MATRIX = 12 << 20  # weights
 _LOADS = 4  # of weights that a thread has in flight (twice as many with a gate)
-_FP8_ROWS, _FP8_PIECES, _FP8_EARLY = (2, 2), (8, 8), 0  # of each row, in flight
 _EARLY_STEPS = 3  # in a chain, rows of up to so many steps of loads wait in registers
 
 # The pieces of each row, the scales of each half, and the pieces of the gain.
@@ -52,22 +51,19 @@ def run(
 ) -> Array:
     """Gives a row for each of the `choices` in a stack of matrices. Tokens have equally many."""
     scaled = matrix if isinstance(matrix, Scaled) else None
-    matrix, scales = values_of(matrix), scaled and scaled.scales
+    matrix, scales = values_of(matrix), None if scaled is None else scaled.scales
     (tokens, inputs), height, halves = x.shape, matrix.shape[-2], fusion.halves
     count = 1 if choices is None else len(choices)
-    # A warp has two rows for a gate, or to share the work of a norm or of widening the token.
-    rows = 2 if halves == 2 or gain is not None else 1
-    rows = rows if scales is None else _FP8_ROWS[rows - 1]
+    # A warp has two rows for a gate, or to share the work of a norm. In fp8 it has twice as many.
+    rows = (2 if halves == 2 or gain is not None else 1) * (1 if scales is None else 2)
     pieces, outputs = inputs // _PIECE, rows // halves
-    at_once = _LOADS * halves // rows if scales is None else _FP8_PIECES[gain is not None]
+    at_once = _LOADS * halves // rows if scales is None else _LOADS
     layout, per_block = contiguous(_PIECE), contiguous(BLOCK)
     per_warp = layout.reduce(1)
     thread_blocks = height // (rows * _WARPS)  # of a matrix
     steps, early_steps = pl.cdiv(pieces, at_once), 0
     if is_chained.value and scales is None and steps * halves <= _EARLY_STEPS:
         early_steps = steps
-    if is_chained.value and scales is not None:
-        early_steps = min(_FP8_EARLY, steps)
     ahead = 0  # pieces for each thread block, of which one request takes up to 256
     if following is not None and following.size % _PIECE == 0:
         wanted = min(_AHEAD // following.dtype.itemsize, following.size)

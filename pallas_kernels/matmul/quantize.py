@@ -44,6 +44,9 @@ def run(
         def read(ref: Ref, first: Array | int) -> list[Array]:
             return [ptx.gather(ref, place, layout).astype(jnp.float32) for place in places(first)]
 
+        def scalars(ref: Ref) -> list[Array]:
+            return [ref[i] for i in range(_AT_ONCE)]
+
         values = read(x, token * blocks)
         if gain is not None:
             squares = functools.reduce(jnp.add, (each * each for each in values))
@@ -52,13 +55,13 @@ def run(
         sizes = functools.reduce(jnp.maximum, map(jnp.abs, values))
         ptx.store_narrow(shared[0], sizes.max(axis=1), per_row)
         ptx.sync()
-        largest = filled((_AT_ONCE,), _TINY, per_row)
-        largest = functools.reduce(jnp.maximum, (shared[0][i] for i in range(_AT_ONCE)), largest)
+        tiny = filled((_AT_ONCE,), _TINY, per_row)
+        largest = functools.reduce(jnp.maximum, scalars(shared[0]), tiny)
         factor, scale = broadcast_rows(_LARGEST / largest, BLOCK, layout), largest * (1 / _LARGEST)
         for place, value in zip(places(token * blocks), values, strict=True):
             ptx.scatter(out[0], place, (value * factor).astype(_FP8), layout)
         if gain is not None:
-            scale *= fusion.scale(sum(shared[1][i] for i in range(_AT_ONCE)), inputs)
+            scale *= fusion.scale(functools.reduce(jnp.add, scalars(shared[1])), inputs)
         ptx.scatter(out[1], jnp.where(row == 0, token, -1), scale, per_row)
 
     values, scales = launch(

@@ -5,6 +5,7 @@ are about those of the slowest device of each kind.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -15,6 +16,8 @@ from pkvjax._sharding import least_of_all_processes
 MAX_LOOP_STEPS = 32
 # A stream's reader waits this long for a loop's tokens.
 _LOOP_SECONDS = 0.04
+# The host takes about this long to dispatch a step, during which an accelerator needs work.
+_DISPATCH_SECONDS = 0.006
 # An interrupt waits for the step that is running.
 _PREFILL_SECONDS = 0.5
 # In a larger step a token gets no cheaper.
@@ -48,6 +51,7 @@ class Cost:
     context_token: float  # to read its keys and values
     state: float  # to read a row's recurrent state
     most_tokens: int
+    dispatch: float  # on the host, beside the step before
 
     @classmethod
     def estimate(
@@ -87,6 +91,7 @@ class Cost:
             token_bytes / bandwidth,
             state_bytes / bandwidth,
             most_tokens,
+            0.0 if device.platform == "cpu" else _DISPATCH_SECONDS,
         )
 
     def decode_seconds(self, size: int, load: Load, drafts: int = 0) -> float:
@@ -104,6 +109,10 @@ class Cost:
     def loop_steps(self, size: int, load: Load) -> int:
         """The decode steps for one dispatch."""
         return min(max(int(_LOOP_SECONDS / self.decode_seconds(size, load)), 1), MAX_LOOP_STEPS)
+
+    def fewest_steps(self, seconds: float) -> int:
+        """How many steps that each take so long keep the device busy until the next dispatch."""
+        return max(math.ceil(self.dispatch / seconds), 1)
 
     @property
     def negligible_tokens(self) -> int:

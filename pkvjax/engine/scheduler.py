@@ -375,9 +375,11 @@ class Scheduler:
         load = Load(len(feeds), sum(sequence.num_fed for sequence in sequences), stored)
         offer = self._offer(shape, load, sequences)
         steps, drafts, _ = offer or Offer(self._cost.loop_steps(shape.rows, load), 0, 0)
-        # The counts of drafts that are still running may pay for more of them.
-        if asks_host or (not offer and self._ledger and self._ledger.num_unsettled):
+        if asks_host:
             steps = 1
+        elif not offer and self._ledger and self._ledger.num_unsettled:
+            # The counts of drafts that are still running may pay for more of them.
+            steps = min(steps, self._cost.fewest_steps(self._cost.decode_seconds(shape.rows, load)))
         if self._waiting:  # for a row or for pages, which the first to finish will free
             steps = min(steps, 1 + min(x.num_to_draw for x in sequences) // (drafts + 1))
         while steps > 1 and not self._has_pages(sequences, steps * (drafts + 1) - 1):

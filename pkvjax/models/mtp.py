@@ -5,13 +5,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from pallas_kernels import why_not_hopper
+from pkvjax.hub.checkpoint import HEAD
 from pkvjax.hub.origin import Place, Seed, find_mtp
+from pkvjax.layers import fp8
 from pkvjax.layers.context import Context, Hidden
-from pkvjax.layers.linear import Linear, RMSNorm
-from pkvjax.layers.weights import checkpoint_source, materialise, random_source
+from pkvjax.layers.linear import Linear, RMSNorm, matrix_of
+from pkvjax.layers.weights import Weight, checkpoint_source, materialise, random_source
 from pkvjax.models.architecture import Architecture
 from pkvjax.models.causal_lm import CausalLM
 from pkvjax.models.decoder import DecoderLayer
+from pkvjax.ops.matrix import Matrix
 from pkvjax.pages.batch import Batch
 from pkvjax.pages.pool import Pool
 
@@ -43,6 +47,15 @@ class MTPHead(nnx.Module):
         both = self.embedding_norm(embedded, context), self.hidden_norm(previous, context)
         x, pages = self.layer(self.fc(jnp.concatenate(both, axis=1), context), context, pages)
         return self.norm(x, context), pages
+
+
+def narrow_head(model: CausalLM) -> Matrix | None:
+    """The output matrix in fp8, where kernels read that. It is most of what a draft costs."""
+    matrix, backend = matrix_of(model.vocabulary.output_matrix()), model._architecture.backend
+    is_quicker = matrix.values.dtype == jnp.bfloat16 and not (backend.batch_invariant or model.mesh)
+    if not (is_quicker and backend.allows_kernels(matrix)) or why_not_hopper():
+        return None
+    return fp8.quantized(matrix.values, Weight((HEAD,), matrix.shape[:1], matrix.shape[1]), None)
 
 
 def load_mtp(model: CausalLM) -> MTPHead:

@@ -9,10 +9,16 @@ import optax
 import pytest
 
 from pkvjax import Batch, CausalLM, KVCache, KVPages, Sampling
-from pkvjax.models.mtp import load_mtp
+from pkvjax.layers import fp8
+from pkvjax.layers.weights import Weight
+from pkvjax.models.mtp import load_mtp, narrow_head
+from pkvjax.ops.backend import Backend
+from pkvjax.ops.matmul import Operands, matmul
 from tests.engine.test_drafts import check_same
 from tests.engine.tiny_llm import engine
+from tests.kernels.backends import kernel_backend
 from tests.models import tiny
+from tests.ops.test_matmul import config_of
 
 CONFIG = tiny.references()["qwen3.5"]["config"]
 
@@ -100,7 +106,7 @@ def test_a_mixture_has_a_head_of_experts(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_trained_heads_drafts_are_accepted(tmp_path):
+def test_a_trained_heads_drafts_are_accepted(tmp_path, monkeypatch):
     """The dense head learns the model's greedy replies, three tokens ahead."""
     model, start, length = CausalLM.from_pretrained(save(tmp_path, head_tensors())), 8, 40
     sizes = {"max_seq_len": 64}
@@ -142,3 +148,19 @@ def test_a_trained_heads_drafts_are_accepted(tmp_path):
     llm = engine(save(tmp_path, tensors), draft="mtp", num_draft_tokens=3, **sizes)
     assert check_same(llm, plain, prompts, **options | {"max_new_tokens": 29}) == 1
     assert llm.stats.accepted_tokens > 36
+    narrow = fp8.quantized(matrix, Weight(("",), matrix.shape[:1], matrix.shape[1]), None)
+    monkeypatch.setattr("pkvjax.engine.drafts.setup.narrow_head", lambda _: narrow)
+    llm = engine(save(tmp_path, tensors), draft="mtp", num_draft_tokens=3, **sizes)
+    assert check_same(llm, plain, prompts, **options | {"max_new_tokens": 29}) > 0.8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16])
+def test_the_narrow_head_gives_nearly_the_models_logits(rows):
+    config = config_of("llama3") | {"vocab_size": 8192}
+    model = CausalLM.from_config(config, dtype=jnp.bfloat16)
+    x = jax.random.normal(jax.random.key(0), (rows, config["hidden_size"]), jnp.bfloat16)
+    with kernel_backend("hopper"):
+        found = matmul(Operands(x, narrow_head(model)), Backend())
+    wanted = model.vocabulary.logits_of_normed(x)
+    assert 0 < jnp.linalg.norm(found - wanted) < 0.05 * jnp.linalg.norm(wanted)

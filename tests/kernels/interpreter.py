@@ -118,10 +118,6 @@ def any_in_warp(flags, layout):
     return flags.any()
 
 
-def meet(is_now):
-    pass
-
-
 def end_block(natural):
     pass
 
@@ -164,7 +160,7 @@ def interpreter():
     memory = gather, scatter, store_narrow, take_ticket, zero_row
     models = *memory, count_bits, fma, plus_columns, any_in_warp, sync
     models += start_gather, commit_gathers, await_gathers, product_in_warps
-    models += scaled_products, meet, end_block
+    models += scaled_products, end_block
     models += set_bits, open_landing, land_gathers, await_landing
     races = GPURaceDetectionState
     gpu_callbacks.reset_gpu_interpret_mode_state()

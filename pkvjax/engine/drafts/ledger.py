@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost, Load
 
-_SHARE = 0.01
-_FIRST_CREDIT, _MOST_CREDIT = 4, 48  # in plain steps
+_SHARE = 0.005
+_FIRST_CREDIT, _MOST_CREDIT = 3, 48  # in plain steps
 _FIRST_TRIES = 2  # steps with drafts, whatever they cost
 _MEMORY = 0.9  # what each dispatch leaves of the counts before it
 _MOST_ROWS = 64  # with more, arithmetic is the limit, and logits take much memory
@@ -77,13 +77,15 @@ class Ledger:
         drafts = most if asked else max(range(most, 0, -1), key=rate)
         # Whoever asks for a number knows the drafter better than the cost model does.
         own = min(price(drafts), drafts / 2 * plain) if asked else price(drafts)
+        longest = min(model.loop_steps(size, load), MAX_LOOP_STEPS // (most + 1))
+        fewest = min(model.fewest_steps(plain + own), longest)
         if self._credit is None:
-            self._credit = max(_FIRST_CREDIT * plain, (_FIRST_TRIES + 0.5) * own)
+            self._credit = max(_FIRST_CREDIT * plain, (max(_FIRST_TRIES, fewest) + 0.5) * own)
         self._credit = min(self._credit, _MOST_CREDIT * plain)
-        steps = min(model.loop_steps(size, load), MAX_LOOP_STEPS // (most + 1))
+        if (paid_for := int(self._credit / own)) < fewest:
+            return None
         # Half is kept for the next dispatch, which is planned before this one's counts are in.
-        steps = min(steps, int(self._credit / own + 1) // 2)
-        return Offer(steps, drafts, own) if steps > 0 else None
+        return Offer(min(max((paid_for + 1) // 2, fewest), longest), drafts, own)
 
     def take(self, offer: Offer) -> None:
         assert self._credit is not None

@@ -18,6 +18,8 @@ from pkvjax.engine.drafts.drafter import Drafter, Rows, in_turn
 from pkvjax.layers.context import Hidden
 from pkvjax.models.backbone import run_layers
 from pkvjax.models.causal_lm import last_tokens
+from pkvjax.ops.matmul import Operands, matmul
+from pkvjax.ops.matrix import Matrix
 from pkvjax.pages.batch import Batch, locate_tokens
 from pkvjax.pages.pool import Pool
 
@@ -117,6 +119,7 @@ class MTP(Drafter):
     """The checkpoint's own head. Its keys need the model's outputs, so every step writes them."""
 
     weights: FlatModel
+    narrow_head: Matrix | None  # stands in for the model's output matrix
     most: int = dataclasses.field(metadata=_STATIC)
     reads_hidden: ClassVar[bool] = True
 
@@ -138,7 +141,9 @@ class MTP(Drafter):
             previous = jnp.take(state[1], locate_tokens(batch)[0], axis=0, mode="clip")
             x, pages = head(vocabulary.embed(tokens), previous, state[0], batch)
             x = jnp.take(x, last_tokens(batch), axis=0, mode="clip")
-            return (pages, x), vocabulary.logits_of_normed(x)
+            if self.narrow_head is None:
+                return (pages, x), vocabulary.logits_of_normed(x)
+            return (pages, x), matmul(Operands(x, self.narrow_head), head.backend).astype("f")
 
         start = notes.pages, notes.at(rows.ids, rows.lengths - 1)
         drafts, (pages, _) = in_turn(step, start, rows, rows.lengths)

@@ -22,7 +22,7 @@ from pkvjax.engine.drafts.lookup import Lookup
 from pkvjax.engine.drafts.networks import MTP, SmallerModel
 from pkvjax.engine.runner import Drafting
 from pkvjax.models.causal_lm import CausalLM
-from pkvjax.models.mtp import MTPHead
+from pkvjax.models.mtp import MTPHead, narrow_head
 
 _CATCH_UP_STEPS = 4  # of the smallest size, which a smaller model takes as one
 
@@ -53,8 +53,9 @@ class Setup(NamedTuple):
             own = cost_of(draft.spec, _shards(drafter), draft._architecture.router)
             terms = terms._replace(drafter=own)
         elif isinstance(draft, MTPHead):
-            drafter = MTP(FlatModel.of(draft), num_draft_tokens or USUAL_DRAFTS)
-            shards = _shards((drafter, model.vocabulary.embedding))  # as large as the output matrix
+            narrow = narrow_head(model)
+            drafter = MTP(FlatModel.of(draft), narrow, num_draft_tokens or USUAL_DRAFTS)
+            shards = _shards((draft, narrow or model.vocabulary.output_matrix()))
             terms = terms._replace(
                 drafter=cost_of(drafter.spec, shards, model._architecture.router)
             )
