@@ -148,11 +148,9 @@ def _editor(engine: str, model: str, drafts: bool) -> Callable[[list[Any]], list
 def edit(edit_all: Callable[[list[Any]], list[list[int]]]) -> dict[str, float]:
     """Tokens a second. No prompt comes twice, so none has an earlier sample."""
     prompts, rates = editing_prompts(28), {}
-    for rows, warm_up, timed in (
-        (1, prompts[:2], prompts[2:10]),
-        (8, prompts[10:20], prompts[20:]),
-    ):
-        edit_all(warm_up[:rows])
+    for warm_up in (prompts[:1], prompts[1:2], prompts[10:20]):
+        edit_all(warm_up)
+    for rows, timed in ((1, prompts[2:10]), (8, prompts[20:])):
         start = time.perf_counter()
         samples = [x for i in range(0, len(timed), rows) for x in edit_all(timed[i : i + rows])]
         rates[f"{rows} at a time"] = sum(map(len, samples)) / (time.perf_counter() - start)
