@@ -30,6 +30,7 @@ from benchmarks.job_list import JOBS
 MODELS = {
     "qwen3-0.6b": shapes.QWEN3_600M,
     "llama-3-8b": shapes.LLAMA_3_8B,
+    "llama-3-8b-fp8": shapes.LLAMA_3_8B | shapes.IN_FP8,
     "qwen3-30b-a3b": shapes.QWEN3_30B_A3B,
     "qwen3.5-9b": shapes.QWEN3_5_9B,
     "small": shapes.SMALL,

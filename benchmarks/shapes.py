@@ -74,6 +74,15 @@ QWEN3_5_9B = _COMMON | {
     "tie_word_embeddings": False,
 }
 
+IN_FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+}
+
 _SMALL_SIZES = {
     "vocab_size": 256,
     "hidden_size": 128,

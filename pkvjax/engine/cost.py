@@ -16,8 +16,8 @@ from pkvjax._sharding import least_of_all_processes
 MAX_LOOP_STEPS = 32
 # A stream's reader waits this long for a loop's tokens.
 _LOOP_SECONDS = 0.04
-# The host takes about this long to dispatch a step, during which an accelerator needs work.
-_DISPATCH_SECONDS = 0.006
+# A slow host takes about this long to dispatch a step, during which an accelerator needs work.
+_DISPATCH_SECONDS = 0.016
 # An interrupt waits for the step that is running.
 _PREFILL_SECONDS = 0.5
 # In a larger step a token gets no cheaper.

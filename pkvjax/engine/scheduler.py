@@ -6,6 +6,7 @@ always advances. Nothing here waits for the device or reads a clock, so every pr
 plans the same steps.
 """
 
+import functools
 import heapq
 import itertools
 from collections import OrderedDict
@@ -388,14 +389,17 @@ class Scheduler:
             self._ledger.take(offer._replace(steps=steps))
             shape = shape.with_drafts(self._ledger.terms.most(shape.rows))
         elif self._ledger:
-            self._ledger.save(steps, load.rows)
+            self._ledger.save(steps)
         return Step(shape, [self._longer(feed, steps, drafts) for feed in feeds])
 
     def _offer(self, shape: Shape, load: Load, sequences: list[Sequence]) -> Offer | None:
         if not (self._ledger and self.briefing and self._ledger.terms.most(shape.rows)):
             return None
         missed, remaining = self.briefing.missed(sequences), sum(x.num_to_draw for x in sequences)
-        offer = self._ledger.offer(shape.rows, load, missed=missed, remaining=remaining)
+        sign = functools.partial(self.briefing.are_copying, sequences)
+        offer = self._ledger.offer(
+            shape.rows, load, missed=missed, remaining=remaining, has_sign=sign
+        )
         return offer if offer and self._has_pages(sequences, offer.drafts) else None
 
     def _longer(self, feed: Feed, steps: int, drafts: int) -> Feed:

@@ -1,5 +1,6 @@
 """Drafts change how long a sample takes, and nothing else."""
 
+import functools
 import json
 import shutil
 
@@ -11,8 +12,10 @@ from jax.tree_util import Partial
 
 from pkvjax import LLM, CausalLM, Grammar, Sampling, paged_attention
 from pkvjax.engine.cost import Cost, Load
+from pkvjax.engine.drafts.briefing import Briefing, EarlierSamples
 from pkvjax.engine.drafts.ledger import Ledger, Terms
 from pkvjax.engine.drafts.loading import load_draft
+from pkvjax.engine.sequence import Request, Sequence
 from tests.engine.test_state_machine import assert_same
 from tests.engine.tiny_llm import CONFIG, check_idle, engine, random_prompts, tokens_of, trained
 from tests.engine.toy_llm import add_bias, toy_llm
@@ -177,20 +180,15 @@ def h100_cost(billions, layers):
     )
 
 
-def simulate(drafter, chance_at, rows=1, length=2000):
+def simulate(drafter, chance_at, rows=1, length=2000, billions=8, sign_at=lambda _: False):
     """A job's time over that without drafts, by the cost model, and its drafts in a step."""
-    model, rng, load = (
-        h100_cost(8, 32),
-        np.random.default_rng(0),
-        Load(rows, 500 * rows, 500 * rows),
-    )
-    ledger, plain = (
-        Ledger(Terms(model, drafter, False, None, 8192)),
-        model.decode_seconds(rows, load),
-    )
+    model, load = h100_cost(billions, 32), Load(rows, 500 * rows, 500 * rows)
+    ledger, rng = Ledger(Terms(model, drafter, False, None, 8192)), np.random.default_rng(0)
+    plain = model.decode_seconds(rows, load)
     done, seconds, counts = 0, 0.0, []
     while done < length:
-        if offer := ledger.offer(rows, load, missed=0, remaining=length):
+        sign = functools.partial(sign_at, done)
+        if offer := ledger.offer(rows, load, missed=0, remaining=length, has_sign=sign):
             ledger.take(offer)
             accepted = np.minimum(rng.geometric(1 - chance_at(done), offer.steps) - 1, offer.drafts)
             ledger.settle(rows * accepted.sum(), rows * (accepted < offer.drafts).sum())
@@ -198,7 +196,7 @@ def simulate(drafter, chance_at, rows=1, length=2000):
             seconds += offer.steps * (plain + offer.price)
             counts += [offer.drafts] * offer.steps
         else:
-            ledger.save(5, rows)
+            ledger.save(5)
             done, seconds = done + 5, seconds + 5 * plain
     return seconds / (done * plain), np.mean(counts or 0)
 
@@ -214,6 +212,25 @@ def test_the_engine_drafts_as_much_as_pays(drafter):
     if drafter:
         middling, few = simulate(drafter, lambda _: 0.4)
         assert middling < 0.95 and few < 1.7
+
+
+def test_a_sign_of_copying_brings_drafts_back_at_once_and_false_ones_cost_little():
+    def copies(done):
+        return 0.9 * (done > 20)
+
+    small = functools.partial(simulate, None, length=250, billions=0.6)
+    assert small(copies, sign_at=copies)[0] < 0.4 < 0.7 < small(copies)[0]
+    assert small(lambda _: 0.0, sign_at=lambda _: True, length=500)[0] < 1.02
+
+
+def test_the_host_sees_when_a_sample_copies():
+    def are_copying(tokens):
+        request = Request("", np.arange(20, dtype=np.int32), 30, Sampling(), frozenset(), 0)
+        briefing = Briefing(None, EarlierSamples(), shares_pages=False)
+        return briefing.are_copying([Sequence(0, request, b"", tokens=tokens)])
+
+    assert are_copying([40, *range(3, 10)]) and are_copying([40] * 8)
+    assert not any(map(are_copying, ([], [40, *range(3, 9)], [*range(3, 10), 40])))
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from pkvjax.engine.sequence import Sequence
 
 EARLIER_TOKENS = 2**14  # of one prompt's samples
 _KEPT_TOKENS = 2**22  # of all prompts' samples
+_WATCHED_ROWS = 4
 _NONE = np.zeros(0, np.int32)
 
 
@@ -54,6 +55,17 @@ class Briefing:
         fed, size = sum(x.num_fed - x.num_briefed for x in sequences), self._table.sizes.page_size
         used = self._table.sizes.num_pages - self._table.num_free
         return min(fed, used * size) if self._shares_pages else fed
+
+    def are_copying(self, sequences: list[Sequence]) -> bool:
+        """Whether lookup would just have been right for one of the first few."""
+        if self._earlier is None:
+            return False
+        for sequence in sequences[:_WATCHED_ROWS]:
+            own = sequence.known(0, sequence.num_known)
+            seen = np.concatenate([self._earlier.of(sequence), own[:-1]]).tobytes()
+            if own[-LONGEST_MATCH:].tobytes() in seen:
+                return True
+        return False
 
     def brief(self, sequence: Sequence) -> int:
         """For lookup, the tokens of earlier samples. Else where to start, or -1 to go on."""

@@ -3,10 +3,11 @@
 Drafting has a credit, in the seconds of the cost model. A step with drafts is charged what it takes
 beyond a plain one, and each token that it gains is paid back. The credit also grows by a small
 share of all plain steps, which pays for trying again. So drafts that are never accepted cost that
-share, and little more.
+share, and little more. A sign that they would be accepted now pays for a try at once.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost, Load
@@ -14,6 +15,7 @@ from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost, Load
 _SHARE = 0.005
 _FIRST_CREDIT, _MOST_CREDIT = 3, 48  # in plain steps
 _FIRST_TRIES = 2  # steps with drafts, whatever they cost
+_MOST_FALSE_SIGNS = 2  # in a row, after which they are ignored
 _MEMORY = 0.9  # what each dispatch leaves of the counts before it
 _MOST_ROWS = 64  # with more, arithmetic is the limit, and logits take much memory
 # Up to this many tokens, a step costs little more than reading the weights.
@@ -52,16 +54,20 @@ class Ledger:
     terms: Terms
     num_unsettled: int = 0  # dispatches
     _credit: float | None = None
+    _plain: float = 0.0  # the seconds of such a step
     _token_worth: float = 0.0
     _accepted: float = 2.0
     _rejected: float = 1.0
+    _false_signs: int = 0
 
-    def offer(self, size: int, load: Load, *, missed: int, remaining: int) -> Offer | None:
+    def offer(
+        self, size: int, load: Load, *, missed: int, remaining: int, has_sign: Callable[[], bool]
+    ) -> Offer | None:
         """For a step of `size` rows, with the tokens that the drafter missed and that remain."""
         (model, drafter, catches_up, asked, _), most = self.terms, self.terms.most(size)
         plain = model.decode_seconds(size, load)
         checking = model.decode_seconds(size, load, most) - plain
-        self._token_worth = plain / load.rows
+        self._plain, self._token_worth = plain, plain / load.rows
         catching_up = missed * drafter.token if drafter and catches_up else 0.0
         if checking >= most * plain or catching_up > remaining * self._token_worth:
             return None
@@ -83,7 +89,9 @@ class Ledger:
             self._credit = max(_FIRST_CREDIT * plain, (max(_FIRST_TRIES, fewest) + 0.5) * own)
         self._credit = min(self._credit, _MOST_CREDIT * plain)
         if (paid_for := int(self._credit / own)) < fewest:
-            return None
+            if self.num_unsettled or self._false_signs >= _MOST_FALSE_SIGNS or not has_sign():
+                return None
+            self._credit, self._false_signs = fewest * own, self._false_signs + 1
         # Half is kept for the next dispatch, which is planned before this one's counts are in.
         return Offer(min(max((paid_for + 1) // 2, fewest), longest), drafts, own)
 
@@ -92,9 +100,9 @@ class Ledger:
         self._credit -= offer.steps * offer.price
         self.num_unsettled += 1
 
-    def save(self, plain_steps: int, rows: int) -> None:
+    def save(self, plain_steps: int) -> None:
         if self._credit is not None:
-            self._credit += _SHARE * plain_steps * rows * self._token_worth
+            self._credit += _SHARE * plain_steps * self._plain
 
     def settle(self, accepted: int, rejected: int) -> None:
         """With a dispatch's counts. Of a row's wrong drafts in a step, one is `rejected`."""
@@ -103,3 +111,5 @@ class Ledger:
             self._accepted = _MEMORY * self._accepted + accepted
             self._rejected = _MEMORY * self._rejected + rejected
             self.num_unsettled -= 1
+            if self._credit > _FIRST_CREDIT * self._plain:
+                self._false_signs = 0
