@@ -30,9 +30,8 @@ _TOWERS = re.compile(
     r"((vision|audio)_tower|vision_embedder|multi_modal_projector|embed_(vision|audio)|visual)\."
 )
 _MTP = "mtp."  # Qwen's layer for multi-token prediction, which only drafts, and is saved again
-_PREDICTION = (
-    ".eh_proj.weight"  # marks a layer of DeepSeek-V3 or GLM that only drafted tokens in training
-)
+# It marks a layer of DeepSeek-V3 or GLM that only drafted tokens in training.
+_PREDICTION = ".eh_proj.weight"
 _CHUNK_ELEMENTS = 1 << 21
 # MXFP4 has blocks of four-bit floats that share a power of two as their scale.
 _MXFP4_BLOCK = 32  # numbers, in half as many bytes
@@ -284,14 +283,14 @@ class Checkpoint(TensorFiles):
         return digest.hexdigest()
 
     def turn_to(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Qwen3-VL's experts are published transposed, and saved again as they are."""
-        for name in (name for name in shapes if ".experts." in name and name in self):
-            x = self._tensors[name]
-            if not isinstance(x, _Expanded) and x.shape != shapes[name] == (
-                x.shape[0],
-                *x.shape[:0:-1],
-            ):
-                self._tensors[name] = x.transposed()
+        """Qwen3-VL's experts are published transposed. A square stack lies as the others do."""
+        turned = {
+            name: tensor.transposed()
+            for name, tensor in self._tensors.items()
+            if ".experts." in name and len(tensor.shape) == 3 and not isinstance(tensor, _Expanded)
+        }
+        if any(self._tensors[x].shape != shapes.get(x) == turned[x].shape for x in turned):
+            self._tensors |= turned
 
     def only_mtp(self) -> Self:
         self._drop("model.", HEAD)

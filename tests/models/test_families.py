@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from pkvjax import LLM, CausalLM, generate
 from pkvjax.hub.config import read_config
@@ -189,6 +189,17 @@ def test_the_text_models_of_mistral_3_and_qwen3_vl(outer, inner, family, tmp_pat
     config["text_config"] = text | {"model_type": inner}
     (folder / "config.json").write_text(json.dumps(config))
     check_same_model(folder, load(tiny.save(tmp_path / "plain", family)))
+
+
+def test_a_square_stack_of_experts_is_transposed_with_the_others(tmp_path):
+    config = tiny.references()["qwen3-moe"]["config"]
+    model = CausalLM.from_config(config | {"moe_intermediate_size": config["hidden_size"] // 2})
+    model.save_pretrained(tmp_path)
+    tensors = tiny.stacked_experts(load_file(tmp_path / "model.safetensors"))
+    turned = {name: x.mT.copy() if x.ndim == 3 else x for name, x in tensors.items()}
+    save_file(turned, tmp_path / "model.safetensors")
+    found, wanted = map(jax.tree.leaves, (CausalLM.from_pretrained(tmp_path), model))
+    assert all((a == b).all() for a, b in zip(found, wanted, strict=True))
 
 
 def test_mixtral_by_the_names_that_it_has_in_memory(tmp_path):
