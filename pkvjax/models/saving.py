@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pkvjax._checks import is_concrete, positive_int
+from pkvjax._checks import positive_int
 from pkvjax._sharding import least_of_all_processes
 from pkvjax.hub.adapter import adapter_config
 from pkvjax.hub.checkpoint import HEAD
@@ -183,7 +183,7 @@ def _sample(array: Any) -> Any:
 
 
 def _check_array(weight: Weight, array: Any) -> None:
-    if not is_concrete(array):
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array)):
         raise TypeError(_TRACED)
     if array.shape != weight.shape or array.dtype not in DTYPES:
         raise ValueError(

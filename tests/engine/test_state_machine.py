@@ -143,11 +143,12 @@ GRAMMARS = [None, None, Grammar.regex("[a-z]{2,12}"), Grammar.choice(["é", "no"
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "replicas", "draft"),
-    [(0, 2, "ngram"), (3, 1, "mtp"), exhaustive(1, 2, "model"), exhaustive(2, 3, None)],
+    [(0, 2, None), exhaustive(2, 1, "ngram"), exhaustive(3, 1, "mtp"), exhaustive(1, 1, "model")],
 )
 def test_so_it_does_with_coroutines_adapters_grammars_replicas_and_drafts(
     folder, model, monkeypatch, seed, replicas, draft
 ):
+    jax.clear_caches()  # it compiles nearly as much as a process can map
     monkeypatch.setattr(ledger, "_SHARE", 2)  # so that steps with and without drafts take turns
     if draft == "mtp":
         model = CausalLM.from_config(
