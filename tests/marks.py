@@ -8,12 +8,14 @@ def exhaustive(*case):
     return pytest.param(*case, marks=[pytest.mark.slow, pytest.mark.exhaustive])
 
 
-def quick_only(quick, cases):
-    """`cases`, for `parametrize`, with all that are not in `quick` marked slow."""
-    assert all(case in cases for case in quick)
-    return [
-        case
-        if case in quick
-        else pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow)
-        for case in cases
-    ]
+def quick_only(quick, cases, rare=()):
+    """`cases`, for `parametrize`. All but the `quick` are slow, and the `rare` exhaustive too."""
+    assert all(case in cases for case in (*quick, *rare))
+
+    def marked(case):
+        values = case if isinstance(case, tuple) else [case]
+        return (
+            exhaustive(*values) if case in rare else pytest.param(*values, marks=pytest.mark.slow)
+        )
+
+    return [case if case in quick else marked(case) for case in cases]

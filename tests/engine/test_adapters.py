@@ -93,6 +93,7 @@ def test_the_reference_policy_draws_no_token_of_pending_rollouts(llm, models):
     assert llm.weight_version == 0
 
 
+@pytest.mark.slow
 def test_donated_lora_is_named_and_loses_no_sample(models):
     policy, source = (trained(models[False], 4, seed=1) for _ in range(2))
     llm = engine(policy, max_adapters=2)

@@ -38,7 +38,10 @@ def assert_same(a, b):
     jax.tree.map(np.testing.assert_array_equal, nnx.state(a), nnx.state(b))
 
 
-@pytest.mark.parametrize("name", quick_only(["gemma3", "qwen3+ends"], list(tiny.adapters())))
+ALIKE = "gemma4", "olmo3", "qwen3-next", "qwen3.5", "smollm3"  # to others that CI runs
+
+
+@pytest.mark.parametrize("name", quick_only(["gemma3", "qwen3+ends"], list(tiny.adapters()), ALIKE))
 def test_adapters_cross_both_ways_and_merge(name, tmp_path):
     family = name.partition("+")[0]
     case, options = tiny.adapters()[name], {"dtype": jnp.float32, "implementation": "xla"}

@@ -35,7 +35,9 @@ def first_row(family):
     return tokens, [tokens.shape[1]]
 
 
-@pytest.mark.parametrize("family", quick_only(["gpt-oss"], tiny.MIXTURES))
+@pytest.mark.parametrize(
+    "family", quick_only(["gpt-oss"], tiny.MIXTURES, ["qwen3-next", "glm4-moe", "glm4-moe-lite"])
+)
 def test_the_gradient_matches_transformers(family, tmp_path):
     model = load(tiny.save(tmp_path / "source", family))
     jax.jit(jax.grad(lambda m: m.score(*first_row(family)).sum()))(model).save_pretrained(tmp_path)

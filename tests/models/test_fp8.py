@@ -11,7 +11,7 @@ from safetensors import deserialize
 
 from pkvjax import LLM, CausalLM
 from tests.engine.tiny_llm import check_logprobs, compilations, trained
-from tests.marks import quick_only
+from tests.marks import exhaustive, quick_only
 from tests.models import tiny
 from tests.sharding import meshes
 
@@ -99,8 +99,9 @@ def test_it_saves_and_loads_the_published_format(family, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [None, 2])
-@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek-v3"])
+@pytest.mark.parametrize(
+    ("family", "devices"), [("qwen3-moe", 2), ("deepseek-v3", None), exhaustive("deepseek-v3", 2)]
+)
 def test_scores_and_loras_gradients_are_those_of_the_widened_model(family, devices, tmp_path):
     @jax.jit
     def gradient(model):
