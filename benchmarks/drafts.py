@@ -13,6 +13,7 @@ import importlib.util
 import json
 import math
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -27,6 +28,7 @@ import numpy as np
 from benchmarks import jobs
 
 _DRAFTS = 3
+_SINGLE_REPEATS = 7  # that job is short, and varies by more than drafts should cost
 _TASK = "Correct the spelling mistakes in this text. Reply with the whole corrected text only."
 
 
@@ -108,7 +110,9 @@ def useless(args: argparse.Namespace) -> dict[str, Any]:
             )
             for name, found in rates.items():
                 jobs.time_job(run, args.model, name, is_warm_up=True)
-                found.append(jobs.time_job(run, args.model, name, is_warm_up=False)[0])
+                again = range(_SINGLE_REPEATS if name == "single" else 1)
+                timed = (jobs.time_job(run, args.model, name, is_warm_up=False) for _ in again)
+                found.append(statistics.median(rate for rate, _ in timed))
         del run
     return {name: {"plain": a, "with drafts": b, "ratio": a / b} for name, (a, b) in rates.items()}
 
