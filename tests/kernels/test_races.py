@@ -233,6 +233,8 @@ def readers(value):
     for use in value.uses:
         if use.owner.operation.name == "stablehlo.optimization_barrier":
             yield from readers(use.owner.results[use.operand_number])
+        elif use.owner.operation.name == "stablehlo.reshape":  # between kernels, only a bitcast
+            yield from readers(use.owner.results[0])
         else:
             yield use.owner.operation
 

@@ -98,12 +98,12 @@ def test_the_kernels_lower_on_a_mesh(kind):
     )
     mesh = cpu_mesh(kind, data=2, model=2)
     model = CausalLM.from_config(config, dtype=jnp.bfloat16, mesh=mesh)
-    cache = KVCache.create(model.spec, num_pages=4, max_seqs=2, max_seq_len=9, mesh=mesh)
+    cache = KVCache.create(model.spec, num_pages=4, max_seqs=2, max_seq_len=32, mesh=mesh)
 
     def loss(model):
         return model.score_samples([[1, 2]], [2], [[3, 4], [5, 6]], [2, 2]).sum()
 
-    assert kernels_in(lambda model, *x: model([1, 2, 3], *x), model, *cache.extend([2, 1])) == 4
+    assert kernels_in(lambda model, *x: model([1] * 21, *x), model, *cache.extend([20, 1])) == 4
     assert kernels_in(jax.grad(loss), model) >= 5
 
 
