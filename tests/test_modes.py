@@ -16,6 +16,7 @@ from pkvjax import (
 )
 from tests.cache.rows import append, assert_holds, new_cache
 from tests.cases import BF16, FP8, Shape, every_option, make_case
+from tests.marks import exhaustive
 from tests.models import tiny
 from tests.models.driving import teacher_forced
 from tests.modes import in_each_mode
@@ -93,7 +94,7 @@ def test_a_cache_shares_prefixes_and_truncates(mode):
 
 @slow
 @in_each_mode
-@pytest.mark.parametrize("family", ["llama2", "gemma2"])
+@pytest.mark.parametrize("family", [exhaustive("llama2"), "gemma2"])
 def test_a_model_decodes_and_scores(mode, family):
     config = tiny.references()[family]["config"]
     rows = [[5, 9, 2, 7, 11], [8, 1, 3, 4, 6]]

@@ -85,6 +85,7 @@ def test_in_the_interpreter(attend, kind, shape, has_options, block_size, k, hea
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @interpreted
 def test_splits_and_passes_in_the_interpreter(attend):
     from pallas_kernels.attention import unions

@@ -71,6 +71,7 @@ TINY_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attend", [HOPPER, "interpret"], indirect=True)
 @pytest.mark.parametrize("call", quick_only(["split"], TINY_CALLS))
 def test_tiny_calls(attend, call):

@@ -56,6 +56,7 @@ def assert_holds(cache, *rows):
                     assert (arrays["index"][page, : len(k)] == k.reshape(-1, 4)[:, :3] * 2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, exhaustive({"free_windows": True}), exhaustive({"mesh": AUTO}), slow({"mesh": EXPLICIT})],

@@ -37,6 +37,7 @@ from tests.cache.rows import (
     store,
     store_tree,
 )
+from tests.marks import exhaustive
 
 OPERATIONS = {
     "store": store,
@@ -316,7 +317,7 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.parametrize(
     ("spec", "operations"),
-    [(SPEC, OPERATIONS), (SPEC, JITTED), (STACKED, JITTED), (MIXED, JITTED)],
+    [(SPEC, OPERATIONS), (SPEC, JITTED), exhaustive(STACKED, JITTED), (MIXED, JITTED)],
     ids=["eager", "jitted", "stacked", "mixed"],
 )
 @pytest.mark.slow

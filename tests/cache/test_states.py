@@ -70,6 +70,7 @@ def test_sizes_and_dtypes():
         KVCache.create(CacheSpec(1, 1, 1, 8), num_pages=1, max_seqs=1, max_seq_len=1, num_states=4)
 
 
+@pytest.mark.slow
 def test_a_reused_row_has_no_trace_of_its_earlier_state():
     cache = holding(OWN, A, B).release(ALL)
     layers = jax.tree.map(lambda x: jnp.full_like(x, np.nan if x.ndim > 1 else 7), cache.layers)
@@ -98,6 +99,7 @@ def test_forks_go_their_own_ways():
     assert_holds(OWN, cache, B[:64] + A[:70], A + B[:50], A, [*B[:3], 2])
 
 
+@pytest.mark.slow
 def test_a_row_is_cut_back_as_far_as_its_checkpoint():
     cache = holding(TOY, A, B[:127], B[:40])
     assert_holds(TOY, cache.truncate([128, 70, 1, 0]), A[:128], B[:70], B[:1])

@@ -132,6 +132,7 @@ def test_options_of_the_chat_template(generate):
     assert generate("Hi", "--chat", options) == generate("<s>u:Hi", "--no-chat") != generate("Hi")
 
 
+@pytest.mark.slow
 def test_a_revision(command, generate, tmp_path, monkeypatch):
     want = generate("Hi")
     with mock_hub.serving(tmp_path, monkeypatch) as hub:

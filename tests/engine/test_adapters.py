@@ -131,6 +131,8 @@ def test_mistakes_are_refused_by_name(llm, models):
         toy_llm().generate([1], adapter=False)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [

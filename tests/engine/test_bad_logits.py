@@ -63,6 +63,7 @@ def spoil(value, logits, tokens, lengths):
     return jnp.where(lengths[:, None] == 2, value, logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("value", "cause"), [(np.nan, "returned NaN"), (-np.inf, "banned every")])
 def test_process_logits_is_named(options, want, value, cause):
     spoiled = Sampling(process_logits=jax.tree_util.Partial(spoil, value))

@@ -44,6 +44,7 @@ def run(llm, prompts, new=NEW, **options):
     return results
 
 
+@pytest.mark.slow
 def test_alone_and_then_from_a_cached_prefix(llm, greedy):
     for prompt, want in zip(PROMPTS, greedy, strict=True):
         (first,), (second,) = run(llm, [prompt]), run(llm, [prompt])
@@ -80,6 +81,7 @@ def test_under_preemption(model, greedy, prefix_caching):
     assert [result.num_cached_tokens for result in results] == [0] * len(PROMPTS)
 
 
+@pytest.mark.slow
 def test_a_sample_does_not_depend_on_its_neighbours(llm, model):
     crowd = run(llm, PROMPTS, sampling=WARM, n=2, seed=7)
     assert llm.stats.preemptions > 0

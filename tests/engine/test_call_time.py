@@ -62,6 +62,7 @@ def allowing(state, token):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_new", [False, True], ids=["one function", "a new one each time"])
 @pytest.mark.parametrize(
     "kind", [*list(HOOKS)[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in list(HOOKS)[2:])]
@@ -174,6 +175,7 @@ def test_a_new_lambda_for_the_host_in_each_trace_is_compiled_once(caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_functions_that_all_differ_do_not_pile_up():
     llm = toy_llm()

@@ -145,6 +145,7 @@ def test_an_error_in_a_step_reaches_every_call_with_its_tokens_so_far(monkeypatc
     assert [len(result.tokens) for (result,) in run(main())] == [40, 40]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_cache", [False, True])
 def test_new_weights_reach_a_running_coroutine(keep_cache, monkeypatch):
     llm, versions = toy_llm(), []

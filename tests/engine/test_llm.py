@@ -95,6 +95,7 @@ def test_an_abandoned_stream_frees_its_pages(llm):
     check_idle(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name"),
     [(Runner, "_run"), (Runner, "_draw"), (changes, "set_entries"), (feeds, "read")]
@@ -124,6 +125,7 @@ def test_calls_from_threads_take_turns(llm):
         assert tokens_of(results) == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["assigned", "in place", "committed", "NumPy"])
 def test_the_same_tokens_after_the_weights_changed(model, caplog, how):
     llm = engine(jax.tree.map(jnp.copy, model))

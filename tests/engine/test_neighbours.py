@@ -42,6 +42,7 @@ def longest_runs():
 LONG = padded([PROMPTS[0], PROMPTS[0][::-1]])
 
 
+@pytest.mark.slow
 def test_samples_of_generate(model):
     options = {"sampling": Sampling(1.0), "key": jax.random.key(0), "cache": toy_cache(6)}
     generate(model, *LONG, max_new_tokens=3, n=3, **options)

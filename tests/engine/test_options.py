@@ -99,6 +99,7 @@ def test_more_end_tokens_than_the_device_looks_for():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_function_with_an_array_for_each_request(caplog):
     llm, rng = toy_llm(), np.random.default_rng(0)
 
@@ -125,6 +126,7 @@ def test_one_function_with_an_array_for_each_request(caplog):
             assert token == scores.argmax()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("history", [True, False])
 def test_new_numbers_compile_nothing(caplog, history):
     llm, rng = toy_llm(), np.random.default_rng(0)

@@ -55,12 +55,14 @@ def test_prompts_of_one_call_share_what_they_have_in_common(name):
     check_idle(llm)
 
 
+@pytest.mark.slow
 @for_each_state
 def test_prompts_that_part_twice(name):
     prompts = asking(2) + asking(2, SHARED[:130] + text(100, seed=9))
     assert hits(engine(name), prompts) == [0, kept(name, 300), 128, kept(name, 230)]
 
 
+@pytest.mark.slow
 @for_each_state
 def test_prompts_that_come_one_at_a_time(name):
     """Far from a prompt's end, it takes a second prompt to show where they part."""
@@ -70,6 +72,7 @@ def test_prompts_that_come_one_at_a_time(name):
     assert [hits(llm, [prompt])[0] for prompt in prompts] == [0, kept(name, 191), 192]
 
 
+@pytest.mark.slow
 @for_each_state
 @pytest.mark.parametrize("length", [64, 65, 128, 191, 300])
 def test_a_prompt_is_found_again(name, length):
@@ -91,6 +94,7 @@ def test_without_prefix_caching_only_the_samples_of_one_prompt_share():
     assert hits(llm, [SHARED]) == [0]
 
 
+@pytest.mark.slow
 @for_each_state
 @pytest.mark.parametrize("ends_by", ["max_new_tokens", "eos_ids", "stop"])
 @pytest.mark.parametrize(
@@ -170,6 +174,7 @@ def test_a_state_with_nan_is_not_left_for_others():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_states_are_sized_from_free_memory(monkeypatch):
     state_bytes = recurrent_toy().spec.bytes_per_state(np.float32)
     assert usage(engine().cache, -1).used.size == 64

@@ -82,7 +82,7 @@ def assert_same(got, want):
         pytest.param(0, "a few", HYBRID, 800, marks=pytest.mark.slow),
         exhaustive(1, "a few", None, 800),
         exhaustive(2, "all", None, 800),
-        pytest.param(3, "all", None, 400, marks=pytest.mark.slow),
+        exhaustive(3, "all", None, 400),
         exhaustive(4, "a few", SLIDING, 800),
     ],
 )

@@ -79,6 +79,7 @@ def test_a_bad_request_disturbs_no_other(prompts, options, message):
     assert finish(llm, ids) == greedy(12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize("steps", range(5))
 def test_cancelling_the_sample_whose_prompt_others_share(prefix_caching, steps):

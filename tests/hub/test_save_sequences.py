@@ -220,7 +220,7 @@ class Run:
         self.kills += 1
 
 
-@pytest.mark.parametrize(("seed", "steps"), quick_only([(0, 15)], [(0, 15), *RUNS]))
+@pytest.mark.parametrize(("seed", "steps"), quick_only([(0, 15)], [(0, 15), *RUNS], RUNS[2:]))
 def test_every_load_gives_the_model_that_was_saved(seed, steps, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda file: None)
     monkeypatch.setattr(origin, "_PLACES", {})  # other tests have folders of the same weights

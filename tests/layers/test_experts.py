@@ -36,7 +36,10 @@ def first_row(family):
 
 
 @pytest.mark.parametrize(
-    "family", quick_only(["gpt-oss"], tiny.MIXTURES, ["qwen3-next", "glm4-moe", "glm4-moe-lite"])
+    "family",
+    quick_only(
+        ["gpt-oss"], tiny.MIXTURES, ["qwen3-moe", "qwen3-next", "glm4-moe", "glm4-moe-lite"]
+    ),
 )
 def test_the_gradient_matches_transformers(family, tmp_path):
     model = load(tiny.save(tmp_path / "source", family))
@@ -56,6 +59,7 @@ def mix(layer, x):
     return layer.mlp(x, Context(None, Backend()), norm=layer.mlp_norm, residual=x)
 
 
+@pytest.mark.slow
 def test_no_token_is_dropped_when_all_choose_the_same_experts(mixture):
     x = np.random.default_rng(0).standard_normal((1, 96), np.float32)
     alone, together = mix(mixture, x), mix(mixture, x.repeat(300, axis=0))

@@ -63,6 +63,7 @@ def test_it_starts_as_no_change_and_keeps_the_models_paths(base):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradients_on_a_mesh_are_those_through_the_merged_weights(checkpoint, base, tmp_path):
     @jax.jit
     def through_merge(model):

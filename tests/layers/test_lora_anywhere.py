@@ -10,6 +10,7 @@ from flax import nnx
 
 from pkvjax import LLM, CausalLM
 from tests.engine.tiny_llm import check_logprobs
+from tests.marks import exhaustive
 from tests.models import tiny
 from tests.models.driving import feed, new_cache
 from tests.sharding import meshes
@@ -46,7 +47,7 @@ def assert_same(a, b, atol=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [None, 2])
+@pytest.mark.parametrize("devices", [exhaustive(None), 2])
 def test_gradients_are_those_through_the_merged_weights(mixture, devices):
     def gradient(model, merge):
         def loss(model):

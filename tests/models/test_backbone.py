@@ -142,6 +142,7 @@ def republished(cache, **salt):
     return cache.attach([ROW], [len(ROW)], **salt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS_TO_RUN)
 def test_keys_that_depend_on_more_than_the_tokens_are_shared_only_under_a_salt(model, way):
     cache = after(model, new_cache(model, rows=1), "plain", 0)

@@ -53,6 +53,7 @@ def check_scores_and_gradient(model, family, score, folder):
     return gradient
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", quick_only(["qwen3.5-moe"], tiny.HYBRIDS))
 def test_prefill_and_decode_past_two_chunks(family, tmp_path):
     model = load(tiny.save(tmp_path, family))

@@ -233,6 +233,7 @@ def _float_sums(jaxpr):
                 yield from _float_sums(inner)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     quick_only(["qwen3", "olmo3"], ["qwen3", "olmo3", "phi3-longrope", "hybrid", *MIXTURES]),

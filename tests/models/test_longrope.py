@@ -79,6 +79,7 @@ def test_generate_takes_short_and_long_rows_but_none_that_changes(model, scores)
         generate(model, [TEXT[:30]] * 2, [14, 30], **options)
 
 
+@pytest.mark.slow
 def test_a_long_row_stays_long_and_shares_no_prefix(model):
     cache = KVCache.create(
         model.spec, num_pages=32, max_seqs=2, max_seq_len=40, page_size=4, dtype="float32"

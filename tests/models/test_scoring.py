@@ -94,6 +94,7 @@ def test_layers_of_several_kinds_with_windows_and_caps():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "family", ["gemma4-e", "youtu", *map(exhaustive, ["olmo3", "gemma4", "gpt-oss"])]
 )

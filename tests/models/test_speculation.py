@@ -39,6 +39,7 @@ def feed(model, cache, rows, parents=None):
     return np.asarray(logits)[: sum(map(len, rows))], cache, batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("evict", [False, True])
 def test_a_tree_and_accept_equal_the_path_alone(model, evict):
     start = feed(model, new_cache(model), PROMPTS)[1]

@@ -71,6 +71,7 @@ def last_logprobs(model):
     return np.asarray(jax.nn.log_softmax(logits))[[0, 1], TOKENS[:, -1]]
 
 
+@pytest.mark.slow
 def test_the_function_gets_each_layers_options_and_real_queries():
     config, seen = CONFIG | {"model_type": "gemma2", "architectures": None, "sliding_window": 5}, []
     model = CausalLM.from_config(config)
@@ -101,6 +102,7 @@ def test_it_is_the_model_that_has_that_attention_built_in():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_kept_arrays_agree_in_the_engine_in_generate_and_in_scoring(model):
     changed, prompts, draw = with_memory(model), TOKENS[:, :21], {"sampling": Sampling(1.0), "n": 2}
     llm = LLM(changed, **SIZES | {"page_size": 16})
@@ -224,6 +226,7 @@ def test_any_jit_follows_what_the_function_reads(model, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it counts Linux's mappings")
 def test_a_sweep_keeps_only_the_latest_programs(model, monkeypatch):
     monkeypatch.setattr(scoring, "_jitted_for", functools.lru_cache(1)(scoring._new_jit))

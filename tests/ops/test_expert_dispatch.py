@@ -172,6 +172,7 @@ def test_the_bits_repeat_and_nan_stays_with_its_token(case):
         assert (np.delete(ours, touched, axis=0) == np.delete(want, touched, axis=0)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alignment", [1, 16, 64])
 @pytest.mark.parametrize("case", ["even", "idle-experts", "several-tiles", "two-tokens"])
 def test_every_choice_has_a_row_and_every_row_one_tile(case, alignment):

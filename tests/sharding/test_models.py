@@ -108,6 +108,7 @@ def test_score_and_its_gradient(checkpoint, plain):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "kind"),
     [
@@ -164,6 +165,7 @@ def test_each_expert_is_divided(family, kind, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "kind", "score"),
     [
