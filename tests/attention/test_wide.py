@@ -12,7 +12,6 @@ from tests.attention.test_score_fn import logarithmic
 from tests.attention.test_shared_prefixes import random_sharing
 from tests.cases import FP16, LatentCase, Shape, every_option, make_case, random_case
 from tests.kernels.backends import HOPPER
-from tests.marks import quick_only
 
 SCALE = {"scale": 192**-0.5}
 DECODE = Shape(kv_heads=1, group=16, head_dim=576, page_size=64)
@@ -73,7 +72,7 @@ TINY_CALLS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("attend", [HOPPER, "interpret"], indirect=True)
-@pytest.mark.parametrize("call", quick_only(["split"], TINY_CALLS))
+@pytest.mark.parametrize("call", TINY_CALLS)
 def test_tiny_calls(attend, call):
     shape, latent_dim, lengths, options = TINY_CALLS[call]
     with_latent(make_case(shape, *lengths, gain=4.0, **options), latent_dim).verify(attend)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from pkvjax import CausalLM
 from tests.kernels.backends import kernel_backend
-from tests.marks import exhaustive, quick_only
+from tests.marks import exhaustive
 from tests.models import tiny
 from tests.models.driving import feed, new_cache
 from tests.models.test_families import TOLERANCE, load
@@ -54,7 +54,7 @@ def check_scores_and_gradient(model, family, score, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", quick_only(["qwen3.5-moe"], tiny.HYBRIDS))
+@pytest.mark.parametrize("family", tiny.HYBRIDS)
 def test_prefill_and_decode_past_two_chunks(family, tmp_path):
     model = load(tiny.save(tmp_path, family))
     check_through_the_cache(model, family, new_cache(model, max_seq_len=144), num_tokens=132)

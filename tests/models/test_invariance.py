@@ -16,7 +16,7 @@ from pkvjax.ops.matmul import Operands, matmul
 from pkvjax.ops.matrix import Matrix
 from pkvjax.ops.norm import Norm
 from tests.kernels.backends import H100, HOPPER, kernel_backend, needs_kernels, pretend
-from tests.marks import exhaustive, quick_only
+from tests.marks import exhaustive
 from tests.models import tiny
 from tests.models.driving import new_cache, teacher_forced
 from tests.ops.test_matmul import check, exact
@@ -236,7 +236,7 @@ def _float_sums(jaxpr):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    quick_only(["qwen3", "olmo3"], ["qwen3", "olmo3", "phi3-longrope", "hybrid", *MIXTURES]),
+    ["qwen3", "olmo3", "phi3-longrope", "hybrid", *MIXTURES],
 )
 def test_no_sum_of_floats_is_left_to_xla(family):
     def job(model):
