@@ -88,6 +88,7 @@ def test_samples_that_wait_for_their_prompt_let_other_prompts_start():
     assert llm.stats.steps == 2
 
 
+@pytest.mark.slow
 def test_without_prefix_caching_only_the_samples_of_one_prompt_share():
     llm = engine(prefix_caching=False)
     assert hits(llm, [SHARED] * 2, n=2) == [0, 288, 0, 288]

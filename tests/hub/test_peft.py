@@ -38,15 +38,8 @@ def assert_same(a, b):
     jax.tree.map(np.testing.assert_array_equal, nnx.state(a), nnx.state(b))
 
 
-ALIKE = (
-    "gemma4",
-    "gemma4-moe",
-    "llama2",
-    "olmo3",
-    "qwen3-next",
-    "qwen3.5",
-    "smollm3",
-)  # to others that CI runs
+# These are like others that CI runs.
+ALIKE = "gemma4", "llama2", "olmo3", "qwen3-next", "qwen3.5", "smollm3"
 
 
 @pytest.mark.parametrize("name", quick_only(["gemma3", "qwen3+ends"], list(tiny.adapters()), ALIKE))
