@@ -41,6 +41,8 @@ def relaid(case, shape, spans, **layout):
     return tokens, lay_out(shape, q, dense, q_lens, scales, seed=1, **layout, **case.options)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("attend_tiny", [HOPPER, INTERPRETED], indirect=True)
 @pytest.mark.parametrize("options", OPTIONS)
 def test_alone_in_a_chunk_and_behind_two_shared_prefixes(attend_tiny, options):

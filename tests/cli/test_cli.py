@@ -119,6 +119,7 @@ def test_suppressed_and_special_tokens(generate, tmp_path, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_drafts_change_nothing(generate, folder):
     flags = ("abababab", "--temperature=0.7", "--max-new-tokens=12")
     assert (

@@ -123,6 +123,7 @@ def test_requests_keep_their_adapters(model, folder, llm):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["gemma3", "qwen3.5-moe"])
 def test_freed_windows_and_recurrent_layers_in_both_models(family, tmp_path):
     model = CausalLM.from_pretrained(tiny.save(tmp_path, family))

@@ -86,6 +86,7 @@ def test_samples_have_the_scores_and_gradients_of_whole_rows(model, monkeypatch)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_layers_of_several_kinds_with_windows_and_caps():
     model = CausalLM.from_config(CONFIG, dtype=jnp.float32, implementation="xla")
     want = with_gradients(dense, model)

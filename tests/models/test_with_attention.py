@@ -165,6 +165,7 @@ def test_the_functions_arrays_are_trained_and_never_saved(model, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_engine_takes_new_attention_and_drops_its_prefixes(model):
     def scaled(layer, q, pages, batch, **options):
         return plain(layer, q * gain, pages, batch, **options)
