@@ -8,7 +8,8 @@ from jaxtyping import Int
 
 from pkvjax._checks import check_instance
 from pkvjax.cache.device.table import PageTable
-from pkvjax.cache.kv_cache import KVCache, num_evicted, usage
+from pkvjax.cache.internals import num_evicted, usage
+from pkvjax.cache.kv_cache import KVCache
 
 try:
     import matplotlib.pyplot as plt

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints, div, rem
 from pallas_kernels.plan.items import Item
 from pallas_kernels.plan.problem import Inputs, Problem
@@ -71,7 +72,7 @@ def as_vectors(pool: Float[Array, "... head_dim"]) -> Float[Array, "vectors head
 
 
 def find_pages(
-    problem: Problem, inputs: Inputs, item: Item, key: Ints, wanted: Flags, layout: ptx.Layout
+    problem: Problem, inputs: Inputs, item: Item, key: Ints, wanted: Flags, layout: Layout
 ) -> Ints:
     """The page of each key that is `wanted`."""
     entry = jnp.where(wanted, item.row * problem.width + div(key, problem.page_size), -1)

@@ -15,7 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention import addresses, unions
 from pallas_kernels.attention.addresses import K, V
 from pallas_kernels.attention.pipeline import Ring
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, gathers, ptx
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints, cdiv, div, rem
 from pallas_kernels.common.layouts import for_copies, one_each, row_numbers, swizzled
 from pallas_kernels.plan import mask
@@ -104,8 +105,8 @@ def fetch(
             source = addresses.half_at(problem, inputs.pool, half, vectors)
             tile = ring.at(half, stage)
             transforms = () if problem.fp8 else swizzled(tile.shape[1])
-            ptx.start_gather(*source, tile, copying, transforms)
-            ptx.land_gathers(ring.landings, stage)
+            gathers.start_gather(*source, tile, copying, transforms)
+            gathers.land_gathers(ring.landings, stage)
             plgpu.barrier_arrive(ring.full.at[stage])
         return ahead
 
@@ -115,7 +116,7 @@ def fetch(
 
 def start_fetching(ring: Ring) -> None:
     for stage in range(ring.halves * ring.stages):
-        ptx.open_landing(ring.landings, stage)
+        gathers.open_landing(ring.landings, stage)
 
 
 def finish_fetching(ring: Ring, written: Ints) -> None:
@@ -126,7 +127,7 @@ def finish_fetching(ring: Ring, written: Ints) -> None:
 class _Sight:
     """What the mask and the window allow an item's tokens, as a bit for each."""
 
-    def __init__(self, problem: Problem, inputs: Inputs, item: Item, layout: ptx.Layout) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, item: Item, layout: Layout) -> None:
         self.problem, self.item, self.layout = problem, item, layout
         self.visibility = visibility = inputs.schedule.visibility
         self.first_token = item.token(problem, jnp.int32(0))

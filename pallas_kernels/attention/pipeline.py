@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import addresses, fp8
 from pallas_kernels.attention.addresses import K, V
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, gathers, ptx
 from pallas_kernels.common.integers import Ints, div, rem
 from pallas_kernels.common.layouts import swizzled
 from pallas_kernels.plan.items import Item, piece_size
@@ -93,7 +93,7 @@ class Ring:
         """Waits until KV tile `n` is there."""
         plgpu.barrier_wait(self.full.at[self.stage(half, n)])
         if self.landings is not None:
-            ptx.await_landing(self.landings, self.stage(half, n), div(n, self.stages))
+            gathers.await_landing(self.landings, self.stage(half, n), div(n, self.stages))
         return self.buffer(half, n)
 
     def release(self, half: Ints | int, n: Ints) -> None:

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from pallas_kernels.attention import addresses, fp8, tiles
 from pallas_kernels.attention.addresses import K, V
 from pallas_kernels.attention.softmax import Softmax, SoftmaxState
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, gathers, ptx
 from pallas_kernels.common.integers import Ints, rem
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.layouts import ACCUMULATOR, filled, row_numbers, swizzled
@@ -54,8 +54,8 @@ class _Kernel:
                 ring[stage] = fp8.dequantize_bits(quantized, problem.dtype)
             else:
                 transforms = swizzled(problem.head_dim)
-                ptx.start_gather(*source, ring.at[stage], layout, transforms)
-        ptx.commit_gathers()
+                gathers.start_gather(*source, ring.at[stage], layout, transforms)
+        gathers.commit_gathers()
 
     def attend(self, item: Item) -> Item:
         problem, tiling, dim = self.problem, self.tiling, self.problem.head_dim
@@ -68,7 +68,7 @@ class _Kernel:
 
         def attend_step(step: Ints, carry: tuple[Array, SoftmaxState, Ints]) -> Any:
             weighted, state, upcoming = carry
-            ptx.await_gathers(ahead - 1)
+            gathers.await_gathers(ahead - 1)
             self.fetch(upcoming, step + ahead)
             upcoming = self.locate(item, step + ahead + 1)
             stage = rem(step, tiling.stages)
@@ -94,7 +94,7 @@ class _Kernel:
             self.locate(item, ahead),
         )
         weighted, state, _ = lax.fori_loop(0, item.steps(tiling), attend_step, carry)
-        ptx.await_gathers(0)
+        gathers.await_gathers(0)
         tiles.store_result(
             problem, tiling, self.inputs, self.outputs, item, 0, weighted, state, self.q
         )

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.attention.scores import LOG2_E
 from pallas_kernels.attention.softmax import SoftmaxState, normaliser
 from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints
 from pallas_kernels.common.layouts import (
     ACCUMULATOR,
@@ -25,7 +26,7 @@ from pallas_kernels.plan.problem import Inputs, Outputs, Problem
 from pallas_kernels.plan.tuning import Tiling
 
 
-def queries_layout(problem: Problem) -> ptx.Layout:
+def queries_layout(problem: Problem) -> Layout:
     return contiguous(problem.head_dim if problem.head_dim % 64 else 64)
 
 

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints, cdiv, div, rem
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.layouts import filled, one_each, row_numbers
@@ -42,7 +43,7 @@ def _zeros() -> Ints:
     return filled((_THREADS,), 0, _LAYOUT, jnp.int32)
 
 
-def _load(ref: Ref, start: Ints | int, layout: ptx.Layout = _LAYOUT) -> Ints:
+def _load(ref: Ref, start: Ints | int, layout: Layout = _LAYOUT) -> Ints:
     return plgpu.load(ref.at[pl.ds(start, _THREADS)], layout=layout, optimized=False)
 
 

@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32, Shaped
 
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.mosaic_private import tiled_layout
-from pallas_kernels.common.ptx import Layout
 
 # The layout of a matmul's accumulator, for `wgmma` and `mma` alike, and of one value for each row
 # or column of it.

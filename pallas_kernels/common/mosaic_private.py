@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 # The names under `mgpu` that the kernels depend on, each with its keywords. The members of
-# its arrays and layouts have no underscore, but are no more public. `ptx` uses them too.
+# its arrays and layouts have no underscore, but are no more public. Inline PTX uses them too.
 NEEDED = {
     "FragmentedArray": ("_registers", "_layout", "_is_signed"),
     "FragmentedArray.foreach": (),

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, gathers, ptx
 from pallas_kernels.common.integers import Ints, div
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.layouts import (
@@ -84,7 +84,7 @@ class _Step:
         for half in range(2):
             columns = tail.values.at[:, half * HALF : (half + 1) * HALF]
             tiles.start_copy(columns, values, shared.updates.at[half])
-        ptx.commit_gathers()
+        gathers.commit_gathers()
 
         own = 0 * some + self.own_key
         probes = [ptx.gather(x, own, _LAYOUT) for x in (self.tokens.k, self.tokens.q)]
@@ -105,7 +105,7 @@ class _Step:
         shared.found[_VALUE] = value.astype(jnp.float32)
         shared.gates[...] = gates = jnp.where(place == row.offset, gate, gates)
         shared.scores[_KEY] = shared.scores[_QUERY] = filled((CHUNK,), 0.0, PER_ROW)
-        ptx.await_gathers(0)
+        gathers.await_gathers(0)
 
         @pl.loop(0, div(row.offset, _ROWS) + 1)
         def _(i: Ints) -> None:

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.layouts import ACCUMULATOR, PER_ROW, row_numbers
@@ -103,7 +104,7 @@ def run(
         index, head = tiles.block_index(heads.v)
         row_index, item = chunks.row[index], index * heads.v + head
 
-        def own(row: Spans, layout: ptx.Layout, count: int, head: Ints) -> Ints:
+        def own(row: Spans, layout: Layout, count: int, head: Ints) -> Ints:
             return tiles.token_rows(row, places(layout) + chunks.bases[index], count, head)
 
         @pl.when(row_index >= 0)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, products, ptx
 from pallas_kernels.common.layouts import (
     ACCUMULATOR,
     broadcast_rows,
@@ -67,8 +67,8 @@ def _invert_blocks(lower: Float32[Array, "chunk block"]) -> Float32[Array, "chun
     inverse = jnp.where(apart == 0, 1.0, jnp.where(apart == 1, lower, 0.0))
     for level in range(1, (_BLOCK - 1).bit_length()):
         corners, narrow = _narrow(jnp.where(apart >> level == 1, lower, 0.0)), _narrow(inverse)
-        corners = _narrow(ptx.product_in_warps(narrow, corners, zeros))
-        inverse = ptx.product_in_warps(corners, narrow, inverse)
+        corners = _narrow(products.product_in_warps(narrow, corners, zeros))
+        inverse = products.product_in_warps(corners, narrow, inverse)
     return inverse
 
 

@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, gathers
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints
 from pallas_kernels.common.layouts import (
     ACCUMULATOR,
@@ -33,18 +34,18 @@ def tile(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=swizzled(HALF))
 
 
-def places(layout: ptx.Layout = COPY) -> Ints:
+def places(layout: Layout = COPY) -> Ints:
     return row_numbers(CHUNK, layout)
 
 
 def start_copy(source: Ref, rows: Ints, target: Ref) -> None:
-    ptx.start_gather(source, rows, target, COPY, swizzled(HALF))
+    gathers.start_gather(source, rows, target, COPY, swizzled(HALF))
 
 
 def await_copies() -> None:
     """Afterwards tensor cores may read them."""
-    ptx.commit_gathers()
-    ptx.await_gathers(0)
+    gathers.commit_gathers()
+    gathers.await_gathers(0)
     plgpu.commit_smem()
 
 

@@ -23,7 +23,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, gathers, ptx
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints, rem
 from pallas_kernels.common.launch import await_inputs, launch
 from pallas_kernels.common.layouts import (
@@ -85,7 +86,7 @@ class _Kernel:
     def steps(self) -> int:
         return self.inputs // self.tiling.depth // self.tiling.splits
 
-    def address(self, index: Ints, per_token: int, layout: ptx.Layout) -> Ints:
+    def address(self, index: Ints, per_token: int, layout: Layout) -> Ints:
         """Each token's `index`-th row of an array that has `per_token` for each, or -1."""
         token = row_numbers(MMA_ROWS, layout)
         return jnp.where(token < self.tokens, token * per_token + index, -1)
@@ -121,9 +122,9 @@ class _Kernel:
         def _() -> None:
             rows = self.address(self.k_tile(step), self.inputs // depth, layout)
             tile = self.shared.x.at[rem(step, self.tiling.stages)]
-            ptx.start_gather(self.operands.x, rows, tile, layout, swizzled(depth))
+            gathers.start_gather(self.operands.x, rows, tile, layout, swizzled(depth))
 
-        ptx.commit_gathers()
+        gathers.commit_gathers()
 
     def multiply(self) -> _Sums:
         tiling, shared = self.tiling, self.shared
@@ -131,7 +132,7 @@ class _Kernel:
         def accumulate(step: Ints, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             total, squares = carry
             # All warps meet here, so none still reads the stage that the next fetch overwrites.
-            ptx.await_gathers(tiling.stages - 2)
+            gathers.await_gathers(tiling.stages - 2)
             self.fetch_weights(step + tiling.stages - 1)
             self.fetch_tokens(step + tiling.stages - 1)
             stage = rem(step, tiling.stages)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, products, ptx
 from pallas_kernels.common.chain import is_chained
 from pallas_kernels.common.integers import Ints, div, rem
 from pallas_kernels.common.launch import await_inputs, launch
@@ -35,8 +35,12 @@ _Weights = tuple[list[list[Array]], list[list[Array]], list[Array] | None]
 _Sums = tuple[list[Array], Array]  # of each row, and of the inputs' squares
 
 
-def takes(matrix: Array) -> bool:
-    return matrix.shape[-2] % (2 * _WARPS) == 0 and matrix.shape[-1] % _PIECE == 0
+def takes(matrix: Array | Scaled, halves: int) -> bool:
+    *_, height, inputs = values_of(matrix).shape
+    fits = (
+        matrix.suits_kernels(halves) if isinstance(matrix, Scaled) else matrix.dtype == jnp.bfloat16
+    )
+    return fits and height % (2 * _WARPS) == 0 and inputs % _PIECE == 0
 
 
 @default_dtypes()
@@ -50,8 +54,8 @@ def run(
     choices: Int32[Array, " choices"] | None = None,
 ) -> Array:
     """Gives a row for each of the `choices` in a stack of matrices. Tokens have equally many."""
-    scaled = matrix if isinstance(matrix, Scaled) else None
-    matrix, scales = values_of(matrix), None if scaled is None else scaled.scales
+    scales, runs = (matrix.scales, matrix.runs) if isinstance(matrix, Scaled) else (None, (1, 1))
+    matrix = values_of(matrix)
     (tokens, inputs), height, halves = x.shape, matrix.shape[-2], fusion.halves
     count = 1 if choices is None else len(choices)
     # A warp has two rows for a gate, or to share the work of a norm. In fp8 it has twice as many.
@@ -65,12 +69,9 @@ def run(
     if is_chained.value and scales is None and steps * halves <= _EARLY_STEPS:
         early_steps = steps
     ahead = 0  # pieces for each thread block, of which one request takes up to 256
-    if following is not None and following.size % _PIECE == 0:
-        wanted = min(_AHEAD // following.dtype.itemsize, following.size)
-        # A small matrix is read so quickly that asking for it only delays the kernels in between.
-        ahead = (
-            min(wanted // (_PIECE * thread_blocks), 256) if following.size > _SMALL_MATRIX else 0
-        )
+    # A small matrix is read so quickly that asking for it only delays the kernels in between.
+    if following is not None and following.size > _SMALL_MATRIX and following.size % _PIECE == 0:
+        ahead = min(_AHEAD // (following.dtype.itemsize * _PIECE * thread_blocks), 256)
 
     def gemv(
         x: Ref,
@@ -101,8 +102,7 @@ def run(
 
             Half a warp reads a block. Past a row's end the weights are zeros.
             """
-            assert scaled is not None
-            start -= rem(div(start, halves), scaled.runs[halves - 1]) * halves
+            start -= rem(div(start, halves), runs[halves - 1]) * halves
             first = start * (2 * pieces) + rem(row_numbers(2 * _WARPS, per_block), 2)
             some = [jnp.minimum(step * at_once + i, pieces - 1) for i in range(at_once)]
             return [ptx.gather(ref, first + 2 * piece, per_block.reduce(1)) for piece in some]
@@ -112,7 +112,7 @@ def run(
                 return _dot(weights, values)
             wide = [piece.astype(jnp.float16).astype(jnp.float32) for piece in weights]
             terms = list(zip(wide, values, scales, strict=True))
-            return ptx.scaled_products(terms, (layout, per_block.reduce(1))).sum(axis=1)
+            return products.scaled_products(terms, (layout, per_block.reduce(1))).sum(axis=1)
 
         def read_weights(step: Ints | int) -> _Weights:
             of_rows = [read(matrix, warp * halves + start, step, once=True) for start in starts]

@@ -46,9 +46,7 @@ def choose_matmul(
 
     from pallas_kernels.matmul import gemm, gemv, persistent, skinny
 
-    if scaled and not scaled.suits_kernels(fusion.halves):
-        return None
-    if tokens == 1 and gemv.takes(matrix):
+    if tokens == 1 and gemv.takes(scaled or matrix, fusion.halves):
         return functools.partial(on_own_device, functools.partial(gemv.run, fusion))
     if scaled:
         multiply = choose_fp8_gemm(fusion, tokens, scaled)
@@ -95,11 +93,7 @@ def choose_gemvs(
     fusion: Fusion, x: Array, matrices: Float[Array, "groups rows inputs"] | Scaled
 ) -> Callable[..., Array] | None:
     """The kernel that takes `x`, the matrices and each token's choices of them, or None."""
-    if isinstance(matrices, Scaled):
-        fits = matrices.suits_kernels(fusion.halves)
-    else:
-        fits = matrices.dtype == x.dtype
-    if target.why_not_hopper() or x.dtype != jnp.bfloat16 or not fits:
+    if target.why_not_hopper() or x.dtype != jnp.bfloat16:
         return None
 
     from pallas_kernels.matmul import gemv
@@ -107,7 +101,7 @@ def choose_gemvs(
     def run(x: Array, matrices: Array | Scaled, choices: Array) -> Array:
         return gemv.run(fusion, x, matrices, None, None, None, choices)
 
-    return functools.partial(on_own_device, run) if gemv.takes(values_of(matrices)) else None
+    return functools.partial(on_own_device, run) if gemv.takes(matrices, fusion.halves) else None
 
 
 def grouped_alignment(rows: int, matrices: Float[Array, "groups outputs inputs"]) -> int | None:

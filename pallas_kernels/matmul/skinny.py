@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common import Ref, products, ptx
 from pallas_kernels.common.integers import div, rem
 from pallas_kernels.common.launch import await_inputs, launch
 from pallas_kernels.common.layouts import contiguous, cut_columns, row_numbers
@@ -45,7 +45,7 @@ def run(warpgroups: int, x: Array, matrix: Array, residual: Array | None) -> Arr
         places = [jnp.where(is_finishing, (row + i) * tiles + tile, -1) for i in (0, _TILE)]
         residuals = [None if residual is None else ptx.gather(residual, x, _SUMS) for x in places]
 
-        sums = ptx.product_of_rows(first, second, weights, (_FACTORS, _SUMS))
+        sums = products.product_of_rows(first, second, weights, (_FACTORS, _SUMS))
         ptx.store_narrow(partials.at[pl.ds(me * _ROWS, _ROWS)], sums, _SUMS)
         ptx.sync_thread_block()
 

@@ -21,7 +21,7 @@ from pkvjax.cache.device import all_tables, compaction, prefix
 from pkvjax.cache.device import table as tables
 from pkvjax.cache.device.hashing import Salt
 from pkvjax.cache.device.table import PageTable
-from pkvjax.cache.failure import Failure, Reason, failure_if, raise_failure
+from pkvjax.cache.failure import Failure, raise_failure
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.sizes import TableSizes
 from pkvjax.cache.spec import CacheSpec
@@ -369,10 +369,10 @@ def extended(
     q_lens = arguments.lengths("q_lens", q_lens, cache.max_seqs)
     sizes = static_sizes(q_lens, num_tokens, max_q_len)
     new, batch, failure = all_tables.extend(cache._tables, q_lens, *sizes, frees=frees)
-    return _ready(cache._with(new, failure), batch)
+    return ready(cache._with(new, failure), batch)
 
 
-def _ready(cache: KVCache, batch: Batch) -> tuple[KVCache, Batch]:
+def ready(cache: KVCache, batch: Batch) -> tuple[KVCache, Batch]:
     """The two as a model takes them, once the rows have grown."""
     layout = cache._layout
     layers = pools.start_states(cache.layers, layout, cache._tables[-1], batch)
@@ -399,27 +399,6 @@ def with_written(cache: KVCache, layer: Any, pages: Any, batch: Batch) -> KVCach
     return replace(cache, layers=tuple(layers), _tables=noted)
 
 
-def with_altered(cache: KVCache, batch: Batch) -> KVCache:
-    """Notes that the batch's keys depend on more than its tokens, so sharing them takes a salt."""
-    return replace(cache, _tables=all_tables.altered(cache._tables, batch))
-
-
-def cache_of_batch(
-    layers: pools.Layers,
-    layout: Layout,
-    sizes: Sequence[TableSizes],
-    block_tables: Sequence[Array],
-    batch: Batch,
-) -> tuple[KVCache, Batch]:
-    """What `extend` would return for just the rows of `batch`, whose pages another table gave."""
-
-    def table(sizes: TableSizes, rows: Array) -> PageTable:
-        empty = PageTable.create(replace(sizes, max_seqs=len(rows)))
-        return replace(empty, block_tables=rows, lengths=batch.kv_lens, num_free=0 * empty.num_free)
-
-    return _ready(KVCache(layers, tuple(map(table, sizes, block_tables)), layout), batch)
-
-
 def rearranged(cache: KVCache, parents: Any, limits: Any, *, keeps_states: bool = True) -> KVCache:
     """A fork and a truncation at once: row `i` is the first `limits[i]` tokens of `parents[i]`.
 
@@ -431,72 +410,6 @@ def rearranged(cache: KVCache, parents: Any, limits: Any, *, keeps_states: bool 
     return replace(cache, layers=pools.summarize(layers, cache._layout, new))
 
 
-def states_of(cache: KVCache, rows: Int[Array, " some"]) -> Any:
-    """A copy of those rows' recurrent states, or None if the cache has none."""
-    if not cache._layout.recurrent:
-        return None
-    slots = cache._tables[-1].block_tables[rows, 0]
-    return cache.lengths[rows], pools.take_states(cache.layers, cache._layout, slots)
-
-
-def with_states(cache: KVCache, rows: Int[Array, " some"], states: Any) -> KVCache:
-    """Puts back what `states_of` gave, in those of the rows that have their old lengths again."""
-    if states is None:
-        return cache
-    lengths, taken = states
-    slots = jnp.where(cache.lengths[rows] == lengths, cache._tables[-1].block_tables[rows, 0], -1)
-    return replace(cache, layers=pools.put_states(cache.layers, cache._layout, slots, taken))
-
-
-def failed(cache: KVCache) -> Bool[Array, ""]:
-    """Whether `check` would raise."""
-    return cache._table.failure[0] != 0
-
-
 def noting(cache: KVCache, failure: Failure) -> KVCache:
     """The cache with an error for `check` to raise, unless it carries one already."""
     return replace(cache, _tables=(cache._table.noting(failure), *cache._tables[1:]))
-
-
-def num_evicted(cache: KVCache) -> Int[Array, " rows"]:
-    """By how much each row's positions are ahead of its length."""
-    return cache._table.counts.evicted
-
-
-def with_position_limit(cache: KVCache, limit: int) -> KVCache:
-    """Refuses a row whose positions have passed `limit`, as they can once tokens are evicted."""
-    longest = (cache.lengths + num_evicted(cache)).max()
-    failure = failure_if(longest > limit, Reason.POSITIONS, longest, limit)
-    raise_failure(failure)
-    return noting(cache, failure)
-
-
-def planning(cache: KVCache, lengths: Int[Array, " rows"]) -> KVCache:
-    """Notes that the rows are to reach at least these lengths."""
-    counts = cache._table.counts
-    counts = counts._replace(planned=jnp.maximum(counts.planned, lengths))
-    return replace(cache, _tables=all_tables.with_counts(cache._tables, counts))
-
-
-def planned_for(cache: KVCache, batch: Batch, original: int) -> tuple[KVCache, Array]:
-    """For longrope, each row's planned length. One that starts short must stay so."""
-    lengths = batch.kv_lens + num_evicted(cache)
-    cache = planning(cache, jnp.where(lengths == batch.q_lens, lengths, 0))
-    planned = cache._table.counts.planned
-    longest = jnp.where((planned <= original) & (batch.q_lens > 0), lengths, 0).max()
-    raise_failure(
-        failure := failure_if(longest > original, Reason.PAST_ORIGINAL, longest, original)
-    )
-    return noting(cache, failure), planned
-
-
-def withholding(cache: KVCache, rows: Bool[Array, " rows"]) -> KVCache:
-    """Keeps those rows' keys from being published, even under a salt."""
-    counts = cache._table.counts
-    counts = counts._replace(publishable=jnp.where(rows, 0, counts.publishable))
-    return replace(cache, _tables=all_tables.with_counts(cache._tables, counts))
-
-
-def usage(cache: KVCache, table: int = 0) -> capacity.Usage:
-    """The state of every page of a table, for display."""
-    return capacity.Usage.of(cache._tables[table])

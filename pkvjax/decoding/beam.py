@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from pkvjax._checks import number, positive_int
 from pkvjax._sharding import varying_alike
 from pkvjax.cache.failure import Reason
-from pkvjax.cache.kv_cache import KVCache, failed, noting, rearranged, states_of, with_states
+from pkvjax.cache.internals import failed, states_of, with_states
+from pkvjax.cache.kv_cache import KVCache, noting, rearranged
 from pkvjax.decoding.prompts import MAX_BATCH_TOKENS, Arguments
 from pkvjax.decoding.sampler import check_logits, first_fault, suppress
 from pkvjax.ops.top_k import top_k

@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from pkvjax._checks import check_instance, positive_int
 from pkvjax._sharding import varying_alike
 from pkvjax.cache.failure import Reason
-from pkvjax.cache.kv_cache import KVCache, failed, noting
+from pkvjax.cache.internals import failed
+from pkvjax.cache.kv_cache import KVCache, noting
 from pkvjax.decoding.prompts import MAX_BATCH_TOKENS, Arguments
 from pkvjax.decoding.sampler import History, RowOptions, first_fault, processed, sample
 from pkvjax.decoding.sampling import Sampling, as_pytree, is_greedy

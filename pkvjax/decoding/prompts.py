@@ -19,7 +19,8 @@ from pkvjax._checks import check_instance, int_array, is_concrete, padded_tokens
 from pkvjax._sharding import varying_alike
 from pkvjax.cache import capacity
 from pkvjax.cache.failure import Reason
-from pkvjax.cache.kv_cache import KVCache, extended, failed, planning
+from pkvjax.cache.internals import failed, planning
+from pkvjax.cache.kv_cache import KVCache, extended
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.sizes import TableSizes, pages_for
 from pkvjax.cache.spec import CacheSpec

@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 
 from pallas_kernels import CHUNK, ragged_indices
 from pkvjax.cache.failure import Failure, first_failure
-from pkvjax.cache.kv_cache import cache_of_batch, planning
+from pkvjax.cache.internals import cache_of_batch, planning
 from pkvjax.cache.layout import Layout
 from pkvjax.cache.pools import Layers
 from pkvjax.cache.sizes import TableSizes

@@ -17,7 +17,8 @@ from pkvjax._checks import (
     positive_number,
 )
 from pkvjax.attention.options import ScoreFn
-from pkvjax.cache.kv_cache import KVCache, with_altered
+from pkvjax.cache.internals import with_altered
+from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.model_checks import check_window
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.layers.context import Context, Hidden

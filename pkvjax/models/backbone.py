@@ -12,14 +12,8 @@ from jaxtyping import Array, Int
 from pallas_kernels import as_chain
 from pkvjax._sharding import varying_alike
 from pkvjax.attention.options import ScoreFn, traced_score_fn
-from pkvjax.cache.kv_cache import (
-    KVCache,
-    planned_for,
-    store_of,
-    with_altered,
-    with_written,
-    withholding,
-)
+from pkvjax.cache.internals import planned_for, with_altered, withholding
+from pkvjax.cache.kv_cache import KVCache, store_of, with_written
 from pkvjax.cache.pools import empty_pool
 from pkvjax.layers.context import Context, Hidden
 from pkvjax.layers.mlp import GatedMLP

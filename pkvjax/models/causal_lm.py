@@ -25,7 +25,8 @@ from pkvjax._checks import (
 from pkvjax._sharding import Split
 from pkvjax.attention.invariance import check_dtype
 from pkvjax.attention.options import ScoreFn
-from pkvjax.cache.kv_cache import KVCache, with_altered, with_position_limit
+from pkvjax.cache.internals import with_altered, with_position_limit
+from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.model_checks import check_model
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.hub.config import read_config

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pkvjax import KVCache, OutOfPagesError, beam_search, generate
-from pkvjax.cache.kv_cache import with_position_limit
+from pkvjax.cache.internals import with_position_limit
 from tests.cache.rows import (
     MAX_LEN,
     NUM_TOKENS,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pkvjax import CacheSpec, KVCache, OutOfPagesError
-from pkvjax.cache.kv_cache import usage
+from pkvjax.cache.internals import usage
 from tests.cache.rows import (
     MAX_LEN,
     PAGES,

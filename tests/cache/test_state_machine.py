@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 from pkvjax import KVCache, OutOfPagesError
-from pkvjax.cache.kv_cache import num_evicted, usage
+from pkvjax.cache.internals import num_evicted, usage
 from tests.cache.rows import (
     MAX_LEN,
     MIXED,

@@ -18,7 +18,7 @@ from pkvjax import (
     generate,
     paged_attention,
 )
-from pkvjax.cache.kv_cache import usage
+from pkvjax.cache.internals import usage
 from pkvjax.cache.model_checks import check_model
 from tests import modes
 from tests.decoding.recurrent_toy import (

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pkvjax import CacheSpec, KVCache, OutOfPagesError, paged_attention
-from pkvjax.cache.kv_cache import usage
+from pkvjax.cache.internals import usage
 from tests.cache.rows import (
     MAX_LEN,
     PAGE_SIZE,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pkvjax import KVCache, Sampling, beam_search, generate
-from pkvjax.cache.kv_cache import usage
+from pkvjax.cache.internals import usage
 from tests.decoding.deep_toy import HYBRID, SLIDING, STACKED, deep_toy, unstacked
 from tests.decoding.toy import PROMPTS, padded
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pkvjax import CausalLM, Sampling, generate
-from pkvjax.cache.kv_cache import usage
+from pkvjax.cache.internals import usage
 from pkvjax.cache.sizes import TableSizes
 from pkvjax.engine import feeds
 from pkvjax.engine.buckets import Buckets

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from pkvjax import LLM, Sampling
 from pkvjax.cache import capacity
-from pkvjax.cache.kv_cache import usage
+from pkvjax.cache.internals import usage
 from pkvjax.engine import changes, sizing
 from tests.decoding.recurrent_toy import VOCAB, recurrent_toy, text
 from tests.engine.tiny_llm import check_idle

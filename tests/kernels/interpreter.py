@@ -1,6 +1,6 @@
 """JAX's GPU interpreter, with the gaps filled that these kernels would fall into.
 
-It cannot run inline PTX, so `common.ptx` is replaced by plain Pallas models that touch
+It cannot run inline PTX, so that is replaced by plain Pallas models that touch
 the same memory. A race raises.
 """
 
@@ -16,7 +16,7 @@ from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDet
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import ptx
+from pallas_kernels.common import gathers, products, ptx
 
 
 def gather(ref, rows, layout, columns=None, once=False):
@@ -155,17 +155,20 @@ def _exempting_private_memory(check):
     return filtered
 
 
+def _modelled(module, *models):
+    return mock.patch.multiple(module, **{model.__name__: model for model in models})
+
+
 @contextlib.contextmanager
 def interpreter():
-    memory = gather, scatter, store_narrow, take_ticket, zero_row
-    models = *memory, count_bits, fma, plus_columns, any_in_warp, sync
-    models += start_gather, commit_gathers, await_gathers, product_in_warps
-    models += scaled_products, end_block
-    models += set_bits, open_landing, land_gathers, await_landing
+    memory = gather, scatter, store_narrow, take_ticket, zero_row, set_bits
+    landings = open_landing, land_gathers, await_landing
     races = GPURaceDetectionState
     gpu_callbacks.reset_gpu_interpret_mode_state()
     with (
-        mock.patch.multiple(ptx, **{model.__name__: model for model in models}),
+        _modelled(ptx, *memory, count_bits, fma, plus_columns, any_in_warp, sync, end_block),
+        _modelled(gathers, start_gather, commit_gathers, await_gathers, *landings),
+        _modelled(products, product_in_warps, scaled_products),
         mock.patch.object(gpu_callbacks, "np", _NumPyInOneOrder()),
         mock.patch.multiple(
             plgpu,

@@ -29,6 +29,7 @@ from pallas_kernels.attention.scores import LOG2_E, Scorer
 from pallas_kernels.attention.softmax import PerQuery
 from pallas_kernels.attention.worker import CONSUMER, PRODUCER, Cursor, Worker, launch_workers
 from pallas_kernels.common import Ref, ptx
+from pallas_kernels.common.assembly import Layout
 from pallas_kernels.common.integers import Ints, rem
 from pallas_kernels.common.layouts import (
     ACCUMULATOR,
@@ -94,7 +95,7 @@ class _Consumer:
     def load(self, item: Item) -> tuple[list[Array], tuple[PerQuery, PerQuery]]:
         """q and dO, and the lse and delta. A query that has no keys is taken for padding."""
 
-        def addresses(layout: ptx.Layout) -> Ints:
+        def addresses(layout: Layout) -> Ints:
             query = row_numbers(MMA_ROWS, layout) + self.first
             has_keys = item.position(self.problem, query) >= 0
             return jnp.where(has_keys, item.address(self.problem, query), -1)

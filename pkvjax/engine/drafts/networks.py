@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pkvjax._sharding import placed
-from pkvjax.cache.kv_cache import KVCache, cache_of_batch
+from pkvjax.cache.internals import cache_of_batch
+from pkvjax.cache.kv_cache import KVCache
 from pkvjax.cache.pools import Layers
 from pkvjax.cache.spec import CacheSpec
 from pkvjax.decoding.model import FlatModel
