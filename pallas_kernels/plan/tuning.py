@@ -13,6 +13,7 @@ PREFIX_LEVELS = 2
 # A row with more queries for a KV head fills most of a tile by itself, so it joins no bundle.
 MAX_BUNDLED_QUERIES = MMA_ROWS // 2
 _FEW_ROWS = 16  # a prompt often has this many samples, and is read once for each bundle of them
+_MANY_ROWS = 128  # so many often share a system prompt
 _SPARE_WORKERS = 1 / 32  # the share of them that stream-K may leave idle to have more lanes
 _STATE_BYTES = 1024  # for the softmax's state in the wide kernel; buffers are aligned to this
 _LABEL_BYTES = 12 << 10  # for what the producer of chosen blocks says of each key
@@ -156,7 +157,8 @@ def _needs_taller_bundles(problem: Problem) -> bool:
     With an fp8 pool, a second consumer would take a dequantizer's place.
     """
     one, two = (_rows_that_fit(problem, problem.max_queries, n * MMA_ROWS) for n in (1, 2))
-    return one < min(two, _FEW_ROWS) and not problem.fp8
+    wanted = _FEW_ROWS * (2 if min(problem.rows, problem.tokens) >= _MANY_ROWS else 1)
+    return one < min(two, wanted) and not problem.fp8
 
 
 def _for_wide(problem: Problem, target: Target, one_query_tile: bool) -> Tiling:

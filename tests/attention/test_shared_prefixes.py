@@ -16,6 +16,7 @@ CALLS = {
     "decode": (MANY, {}),
     "two-consumers": (MANY.but(group=8, head_dim=128), {}),
     "two-consumers-256": (MANY.but(group=6, head_dim=256), {"window": 400}),
+    "many-rows": (DECODE.but(rows=130, tokens=130, group=4), {}),
     "verify": (VERIFY, every_option(VERIFY, window=400)),
     "mixed": (MIXED, {}),
     "mixed-options": (MIXED.but(group=3), every_option(MIXED.but(group=3), window=400)),
@@ -42,7 +43,7 @@ def random_sharing(shape, seed, **options):
     return make_case(shape, kv_lens, q_lens, gain=gain, seed=seed, shared=shared, **options)
 
 
-@pytest.mark.parametrize("call", quick_only(["decode"], CALLS))
+@pytest.mark.parametrize("call", quick_only(["decode"], CALLS, ["many-rows"]))
 def test_random_sharing(attend, call):
     shape, options = CALLS[call]
     for seed in range(4 if attend.backend == "xla" else 16):
