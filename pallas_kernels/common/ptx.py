@@ -188,6 +188,24 @@ def fma(a: Array, b: Array, c: Array, layout: Layout) -> Float32[Array, "..."]:
     return fuse(a, b, c)
 
 
+def new_zeros(shape: tuple[int, ...], layout: Layout) -> Float32[Array, "..."]:
+    """Zeros that are made where they stand. Only of those does ptxas see that a `wgmma` need not
+    read them, and otherwise it clears a register for each.
+    """
+
+    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct(shape, np.dtype("f"), layout=layout))
+    def make(_: Any) -> mgpu.FragmentedArray:
+        tiled, zero = layout.to_mgpu(), ptx("mov.b32 $0, 0;", "=r", [], 1)
+        register = joined(
+            zero * tiled.vector_length, tiled.registers_element_type(ir.F32Type.get())
+        )
+        registers = np.empty(tiled.registers_shape(shape), object)
+        registers.fill(register)
+        return from_registers(registers, tiled)
+
+    return make()
+
+
 def plus_columns(
     x: Float32[Array, "rows"], columns: int, layout: Layout
 ) -> Float32[Array, "rows columns"]:

@@ -6,6 +6,7 @@ the tensor cores would drop from a long sum in fp8. While one consumer adds, the
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -59,27 +60,38 @@ class _WithScales:
         )
         rows = [(first + start) * halves + half for half in range(halves) for start in starts]
         at_once = min(halves * columns, _WIDEST_PRODUCT)
+        # A step of a narrow tile is shorter than its latency, so a turn then takes several.
+        count = math.gcd(product.num_steps, _WIDEST_PRODUCT // at_once)
+        turns = product.num_steps // count
 
-        def add(step: Ints, carry: tuple[list[Array], list[Array]]) -> tuple[list[Array], ...]:
-            (sums, scales), following = carry, jnp.minimum(step + 1, steps.length - 1)
-            next_scales = [self.of_matrix[row, following] for row in rows]  # to hide the latency
-            stage, new = steps.wait(step), list[Array]()
-            left = stages.left.at[stage, pl.ds(me * MMA_ROWS, MMA_ROWS)]
+        def scales_of(turn: Ints | int) -> list[list[Array]]:
+            return [[self.of_matrix[row, turn * count + i] for row in rows] for i in range(count)]
+
+        def add(turn: Ints, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
+            (sums, scales), own = carry, [turn * count + i for i in range(count)]
+            next_scales = scales_of(jnp.minimum(turn + 1, turns - 1))  # to hide the latency
+            ready, sums = list(map(steps.wait, own)), list(sums)
             for start in range(0, halves * columns, at_once):
-                partial = _product(left, stages.right.at[stage, pl.ds(start, at_once)])
-                if start + at_once == halves * columns:
+                partials = _products(
+                    [stages.left.at[stage, pl.ds(me * MMA_ROWS, MMA_ROWS)] for stage in ready],
+                    [stages.right.at[stage, pl.ds(start, at_once)] for stage in ready],
+                )
+                is_last = start + at_once == halves * columns
+                for step in own if is_last else ():
                     steps.release(step)
-                for part in cut_columns(partial, at_once // width):
-                    new.append(sums[len(new)] + part * scales[len(new)])
-                new = ptx.pin(new)
-                if start + at_once < halves * columns:
+                for partial, of_step in zip(partials, scales, strict=True):
+                    for i, part in enumerate(
+                        cut_columns(partial, at_once // width), start // width
+                    ):
+                        sums[i] = ptx.pin(sums[i] + part * of_step[i])
+                if not is_last:
                     ptx.end_block(place.across)
-            return new, next_scales
+            return sums, next_scales
 
         token = row_numbers(MMA_ROWS, ACCUMULATOR) + (place.token + me * MMA_ROWS)
         own = ptx.gather(self.of_tokens, token, PER_ROW)
         zeros = [filled((MMA_ROWS, width), 0.0, ACCUMULATOR)] * len(rows)
-        sums, _ = lax.fori_loop(0, steps.length, add, (zeros, [self.of_matrix[x, 0] for x in rows]))
+        sums, _ = lax.fori_loop(0, turns, add, (zeros, scales_of(0)))
         for part in range(len(starts)):
             value = product.fusion.epilogue(
                 sums[part :: len(starts)], broadcast_rows(own, width), None
@@ -87,12 +99,17 @@ class _WithScales:
             product.store_part(place, me, value, part)
 
 
-def _product(left: Ref, right: Ref) -> Array:
-    def multiply(total: Ref) -> Array:
-        plgpu.wgmma(total, left, right.T)
-        return total[...]
+def _products(lefts: list[Ref], rights: list[Ref]) -> list[Array]:
+    shape = MMA_ROWS, rights[0].shape[0]
 
-    return pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, right.shape[0]), jnp.float32))
+    def multiply(*totals: Ref) -> list[Array]:
+        for total in totals:
+            total[...] = ptx.new_zeros(shape, ACCUMULATOR)
+        for total, left, right in zip(totals, lefts, rights, strict=True):
+            plgpu.wgmma(total, left, right.T)
+        return [total[...] for total in totals]
+
+    return pl.run_scoped(multiply, *[plgpu.ACC(shape, jnp.float32)] * len(lefts))
 
 
 @default_dtypes()

@@ -81,6 +81,7 @@ PERSISTENT_DEPTH = 64  # the inputs in a step
 SHALLOWEST_STEP = 16  # of a grouped GEMM, whose sizes may not allow that
 NARROWEST_TILE = 32  # in columns of the result
 _WIDEST_MMA = 256
+_MOST_STAGES = 16
 _TILE_COST = 64  # of a tile's epilogue and its share of reading the tokens, in rows of the matrix
 
 
@@ -183,6 +184,6 @@ def _soonest(
 
     columns = min(widths, key=cost)
     stage_bytes = 2 * depth * (consumers * MMA_ROWS + halves * columns)
-    stages = min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, 8)
+    stages = min((target.shared_bytes - BARRIER_BYTES) // stage_bytes, _MOST_STAGES)
     clusters = min(tiles_down * (outputs // columns), clusters)
     return PersistentTiling(consumers, cluster, clusters, columns, depth, stages)

@@ -110,6 +110,10 @@ def product_in_warps(a, b, c):
     return (a @ b).reshape(c.shape) + c
 
 
+def new_zeros(shape, layout):
+    return jnp.zeros(shape, jnp.float32)
+
+
 def plus_columns(x, columns, layout):
     return x[:, None] + jnp.arange(columns, dtype=x.dtype)[None]
 
@@ -162,11 +166,12 @@ def _modelled(module, *models):
 @contextlib.contextmanager
 def interpreter():
     memory = gather, scatter, store_narrow, take_ticket, zero_row, set_bits
+    arithmetic = count_bits, fma, new_zeros, plus_columns
     landings = open_landing, land_gathers, await_landing
     races = GPURaceDetectionState
     gpu_callbacks.reset_gpu_interpret_mode_state()
     with (
-        _modelled(ptx, *memory, count_bits, fma, plus_columns, any_in_warp, sync, end_block),
+        _modelled(ptx, *memory, *arithmetic, any_in_warp, sync, end_block),
         _modelled(gathers, start_gather, commit_gathers, await_gathers, *landings),
         _modelled(products, product_in_warps, scaled_products),
         mock.patch.object(gpu_callbacks, "np", _NumPyInOneOrder()),

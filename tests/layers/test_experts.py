@@ -79,9 +79,11 @@ def test_nan_and_infinity_stay_with_their_token(mixture):
 @needs_kernels
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 40, 600])
-def test_bad_traced_values_in_the_kernels(tokens):
+@pytest.mark.parametrize("weights", ["bf16", "fp8"])
+def test_bad_traced_values_in_the_kernels(tokens, weights):
     config = config_of("qwen3-moe") | {"hidden_size": 256, "moe_intermediate_size": 256}
-    layer = CausalLM.from_config(config, dtype=BF16, implementation="pallas").layers[0]
+    model = CausalLM.from_config(config, dtype=BF16, implementation="pallas")
+    layer = (model.quantize("fp8") if weights == "fp8" else model).layers[0]
     x, is_bad = jnp.ones((tokens, 256), BF16), np.arange(tokens) % 3 == 0
     with kernels("hopper"):
         x = jnp.where(is_bad[:, None], jnp.nan, x)

@@ -29,6 +29,7 @@ CALLS = {
     "few": (5, 2048, (1024,), 1, {"residual"}),
     "few-normed": (21, 1664, (1024, 1024), 1024, {"norm", "gate"}),
     "heads-of-64": (70, 1024, (1536, 256, 256), 4, set()),
+    "two-steps-at-once": (256, 1536, (4096,), 1, {"residual"}),
     "many": (2500, 384, (7168,), 1, {"residual"}),
     "many-gated": (700, 512, (4224, 4224), 4224, {"gate"}),
 }
@@ -37,6 +38,7 @@ SMALL = {
     "one-token": (1, 768, (32,), 1, {"residual"}),
     "one-token-gated": (1, 256, (32, 32), 32, {"norm", "gate"}),
     "heads-of-64": (9, 1152, (128, 64, 64), 1, {"norm", "residual"}),
+    "narrow": (3, 1024, (64,), 1, set()),
     "many-gated": (70, 256, (256, 256), 256, {"gate"}),
 }
 
