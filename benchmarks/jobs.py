@@ -36,7 +36,7 @@ MODELS = {
     "small": shapes.SMALL,
 }
 
-# Nothing is downloaded, reported or found compiled, and DeepGEMM need not be installed.
+# Nothing is downloaded, reported or found compiled.
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "JAX_ENABLE_COMPILATION_CACHE": "false",
@@ -44,7 +44,6 @@ ENVIRONMENT = {
     "VLLM_DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_USE_DEEP_GEMM": "0",
 }
 
 
