@@ -82,8 +82,12 @@ def store(path: Path, compiled: jax.stages.Compiled) -> None:
 
 
 def _trim(parent: Path) -> None:
-    total = 0
-    for path in sorted(parent.iterdir(), key=lambda path: path.stat().st_mtime, reverse=True):
-        total += path.stat().st_size
+    """Other threads and processes may move or remove any of the files meanwhile."""
+    found, total = {}, 0
+    for path in parent.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found[path] = path.stat()
+    for path in sorted(found, key=lambda path: found[path].st_mtime, reverse=True):
+        total += found[path].st_size
         if total > MAX_BYTES:
-            path.unlink()
+            path.unlink(missing_ok=True)

@@ -84,8 +84,9 @@ def test_programs_are_kept_between_runs_and_damage_costs_only_time(model, kept, 
 
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
     monkeypatch.setattr(program_cache, "MAX_BYTES", 0)
-    assert as_a_new_process(model) == (results, 3) and not list(kept.iterdir())
-    kept.rmdir()
+    (gone := kept / "gone").symlink_to("nothing")  # as if another process had just removed it
+    assert as_a_new_process(model) == (results, 3) and list(kept.iterdir()) == [gone]
+    shutil.rmtree(kept)
     kept.write_text("no folder can be made here")
     assert as_a_new_process(model) == (results, 3)
 
