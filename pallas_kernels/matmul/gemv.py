@@ -62,6 +62,8 @@ def run(
     rows = (2 if halves == 2 or gain is not None else 1) * (1 if scales is None else 2)
     pieces, outputs = inputs // _PIECE, rows // halves
     at_once = _LOADS * halves // rows if scales is None else _LOADS
+    if scales is not None and rows == 2 and pieces >= 2 * _LOADS:
+        at_once *= 2  # so that a warp has as many bytes in flight as one with four rows
     layout, per_block = contiguous(_PIECE), contiguous(BLOCK)
     per_warp = layout.reduce(1)
     thread_blocks = height // (rows * _WARPS)  # of a matrix
