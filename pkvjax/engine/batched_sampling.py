@@ -73,12 +73,21 @@ class Kind(NamedTuple):
     def only_for(self, requests: list[Request], vocab_size: int) -> "Kind":
         """One that is quick to compile, as it has only what these need."""
         most = max(request.top_logprobs for request in requests)
-        samplings = {id(request.sampling): request.sampling for request in requests}.values()
-        used = (getattr(sampling, name) for sampling in samplings for name in _BEYOND_PLAIN)
         return self._replace(
             top_logprobs=most and padded(most, RANKED_AT_ONCE, vocab_size),
-            is_plain=all(value is None for value in used),
+            is_plain=_are_plain(requests),
         )
+
+    def serves(self, requests: list[Request]) -> bool:
+        """Whether it can draw for these, which otherwise get a sampler of their own."""
+        if any(needs_own_sampler(request, self.top_logprobs) for request in requests):
+            return False
+        return not self.is_plain or _are_plain(requests)
+
+
+def _are_plain(requests: list[Request]) -> bool:
+    samplings = {id(request.sampling): request.sampling for request in requests}.values()
+    return all(getattr(each, name) is None for each in samplings for name in _BEYOND_PLAIN)
 
 
 class Drawing(NamedTuple):
@@ -239,10 +248,10 @@ def draw(
     return Drawing(last, accepted, result, top.reshape(rows, most + 1, top.shape[1]))
 
 
-def needs_own_sampler(request: Request) -> bool:
+def needs_own_sampler(request: Request, most_logprobs: int = RANKED_AT_ONCE) -> bool:
     """Whether its tokens are drawn by a program that is compiled apart from the model."""
     asks_host = request.processor is not None or request.guide is not None
-    return asks_host or (request.top_logprobs > RANKED_AT_ONCE and request.targets is None)
+    return asks_host or (request.top_logprobs > most_logprobs and request.targets is None)
 
 
 def device_sees_ends(request: Request) -> bool:

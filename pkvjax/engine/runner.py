@@ -19,7 +19,7 @@ from pkvjax.decoding.model import FlatModel
 from pkvjax.decoding.sampling import Logits
 from pkvjax.engine import changes, programs, steps
 from pkvjax.engine.adapters import Bank
-from pkvjax.engine.batched_sampling import FromHost, Kind, needs_own_sampler, tally_entries
+from pkvjax.engine.batched_sampling import FromHost, Kind, tally_entries
 from pkvjax.engine.buckets import Shape
 from pkvjax.engine.drafts.drafter import Drafter, Notes
 from pkvjax.engine.feeds import Result, pack_feeds, pack_tokens
@@ -77,7 +77,11 @@ class Runner:
         new_cache: Callable[[], KVCache],
         max_adapters: int,
         drafting: Drafting | None,
+        *,
+        has_plain_sampler: bool,
     ) -> None:
+        """With `has_plain_sampler`, other options are compiled when they are asked for."""
+        self._has_plain_sampler = has_plain_sampler
         self.cache_shape, self._new_cache, self.bank = cache_shape, new_cache, Bank(max_adapters)
         self._drafting, self._drafter = drafting, drafting and drafting.drafter
         self._max_seqs = cache_shape.sizes[0].max_seqs
@@ -148,8 +152,8 @@ class Runner:
 
         Call that after reading the tokens of the step before, which the sampler may need.
         """
-        state, (shape, feeds), kind = self.allocate(), step, _kind(model)
-        is_drawn = step.loops and not any(needs_own_sampler(x.sequence.request) for x in feeds)
+        state, (shape, feeds), kind = self.allocate(), step, self._kind(model)
+        is_drawn = step.loops and kind.serves([feed.sequence.request for feed in feeds])
         fields = pack_feeds(feeds, shape.rows, self._max_seqs, may_draw=is_drawn)
         packed, drafts = np.concatenate([fields, pack_tokens(step)]), np.zeros((shape.rows, 0))
         if shape.drafts and not is_drawn:
@@ -172,7 +176,7 @@ class Runner:
         arguments = model, self._drafter, state.pools.notes, state.block_tables, state.drawings
         if name not in self._programs:
             with progress.compiling(name):
-                static = self.cache_shape, shape, _kind(model)
+                static = self.cache_shape, shape, self._kind(model)
                 self._programs[name], _ = steps.propose.start(*static, *arguments, packed)
         notes, state.drawings, drafts = self._run(name, progress, *arguments, packed)
         state.pools = state.pools._replace(notes=notes)
@@ -190,7 +194,7 @@ class Runner:
         state, (rows, width) = self.allocate(), logits.shape
         arguments = logits, state.drawings, fields
         requests = [feed.sequence.request for feed in feeds]
-        if not any(map(needs_own_sampler, requests)):
+        if kind.serves(requests):
             state.drawings, result = self._run(rows, progress, *arguments)
             return _fetched(result, feeds)
         kind = kind.only_for(requests, width)._replace(drafts=drafts.shape[1])
@@ -201,6 +205,10 @@ class Runner:
         with self._first_use(hash((kind, rows, layout, *shapes)), progress):
             state.drawings, result = steps.own_draw(layout)(kind, *arguments, known)
         return _fetched(result, feeds)
+
+    def _kind(self, model: FlatModel) -> Kind:
+        kind = Kind(model.batch_invariant, model.suppressed)
+        return kind._replace(top_logprobs=0, is_plain=True) if self._has_plain_sampler else kind
 
     def _arguments(self, shape: Shape, model: FlatModel, packed: np.ndarray) -> tuple[Any, ...]:
         state, bank = self.allocate(), self.bank.arrays if shape.has_adapters else None
@@ -221,8 +229,10 @@ class Runner:
             del self._programs[name]
 
     def _compile(self, wanted: list[Shape], model: FlatModel, progress: Progress) -> None:
+        # A decode step is needed right after the first, and takes longer to compile.
+        wanted = [shape for shape in wanted if shape.is_decode][:1] + wanted
         shapes = [shape for shape in dict.fromkeys(wanted) if shape not in self._programs]
-        state, kind = self.allocate(), _kind(model)
+        state, kind = self.allocate(), self._kind(model)
         jax.block_until_ready(self._arrays())
         with progress.compiling(", ".join(map(str, shapes))), programs.collecting_once():
             for shape in shapes:
@@ -275,10 +285,6 @@ class Runner:
         jax.block_until_ready(self._arrays())
         self._used.add(program)
         return progress.compiling(what)
-
-
-def _kind(model: FlatModel) -> Kind:
-    return Kind(model.batch_invariant, model.suppressed)
 
 
 def _repeated(array: Array) -> Sharding:

@@ -17,7 +17,7 @@ from pkvjax.cache.spec import CacheSpec
 from pkvjax.decoding.model import CacheNeeds
 from pkvjax.engine.buckets import Buckets
 from pkvjax.engine.core import Engine
-from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost
+from pkvjax.engine.cost import MAX_LOOP_STEPS, Cost, Load
 from pkvjax.engine.drafts.loading import Draft
 from pkvjax.engine.drafts.setup import Setup
 from pkvjax.engine.replicas import Replicas
@@ -142,10 +142,14 @@ def make_engines(
     if isinstance(model, CausalLM):
         options["original_context"] = model._architecture.original_context
     options |= setup.for_schedulers() if setup else {}
+    # Where a dispatch is a single step anyway, a sampler loses nothing by being compiled apart. A
+    # CPU has few cores to compile options that nobody may ask for.
+    is_plain = device.platform == "cpu" and not setup and cost.loop_steps(1, Load(1, 0, 0)) == 1
     engines = []
     for each in weights.devices:
         drafting = setup and setup.for_runner(each, **pool)
-        runner = Runner(cache_shape, jax.default_device(each)(new_cache), max_adapters, drafting)
+        own_cache = jax.default_device(each)(new_cache)
+        runner = Runner(cache_shape, own_cache, max_adapters, drafting, has_plain_sampler=is_plain)
         runner.allocate()
         engines.append(
             Engine(runner, functools.partial(Scheduler, sizes, buckets, cost, **options))

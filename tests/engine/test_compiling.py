@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from pkvjax import Sampling
-from pkvjax.engine import program_cache, programs
+from pkvjax.engine import cost, program_cache, programs
 from tests.engine import insides
 from tests.engine.insides import compiling_by
 from tests.engine.tiny_llm import compilations, engine, random_prompts
@@ -43,6 +43,24 @@ def test_no_sampling_option_compiles_the_model_again(llm, caplog):
         own = Sampling(process_logits=lambda logits, *_: -logits)
         llm.generate(PROMPTS, max_new_tokens=3, sampling=own, top_logprobs=100)
     assert lines and all("_draw" in line for line in lines)
+
+
+def test_a_slow_model_on_a_cpu_compiles_options_when_they_are_asked_for(model, monkeypatch, caplog):
+    every = Sampling(1.0, 20, 0.9, presence_penalty=1.0)
+    calls = [{"sampling": Sampling(1.0)}, {"sampling": every, "top_logprobs": 3}]
+
+    def generate(llm, options):
+        results = llm.generate(PROMPTS, max_new_tokens=4, seed=0, **options)
+        return [(result.tokens, result.top_tokens) for result in results]
+
+    expected = [generate(engine(model), options) for options in calls]
+    monkeypatch.setattr(cost, "_LOOP_SECONDS", 0)
+    llm = engine(model)
+    assert generate(llm, calls[0]) == expected[0]
+    with compilations(caplog) as lines:
+        assert generate(llm, calls[1]) == expected[1]
+    assert all("_draw" in line for line in lines)
+    assert bool(lines) == (jax.default_backend() == "cpu")
 
 
 @pytest.fixture
