@@ -117,7 +117,7 @@ def time_job(run: Run, model: str, name: str, *, is_warm_up: bool) -> tuple[floa
             raise RuntimeError(f"Some samples of {name} ended early.")
         return samples + [[]] * (len(prompts) - len(new))
 
-    return JOBS[name](generate, text) / seconds[0], seconds[1]
+    return JOBS[name](generate, text) / float(seconds[0]), float(seconds[1])
 
 
 def measure(engine: str, model: str, jobs: list[str]) -> dict[str, float]:
