@@ -24,20 +24,21 @@ _CALLS = ("jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "run_
 is_chained = jax.make_user_context(False)
 
 
-def as_chain(function: Callable[..., tuple[Array, Any]], *args: Any) -> tuple[Array, Any]:
-    """`function(*args)`, as a chain if it can be one. Its weights must not be computed nearby.
+def as_chain(function: Callable[..., tuple[Array, Any]], x: Array, state: Any) -> tuple[Array, Any]:
+    """`function(x, state)`, as a chain if it can be one. Its weights must not be computed nearby.
 
-    Its first result is a matrix that depends on all its kernels. It must not be differentiated or
-    batched, which would put XLA in some kernel's place.
+    Its first result is a matrix like `x` that depends on all its kernels. It must not be
+    differentiated or batched, which would put XLA in some kernel's place.
     """
-    if target.why_not_hopper():
-        return function(*args)
+    # The matmul kernels take nothing else, and work in float32 would pass for that on tables.
+    if x.dtype != jnp.bfloat16 or target.why_not_hopper():
+        return function(x, state)
     jitted = jax.jit(function)
     with is_chained(True):
-        is_safe = _is_all_kernels(jitted.trace(*args).jaxpr.jaxpr)
-        results = jitted(*args) if is_safe else None
+        is_safe = _is_all_kernels(jitted.trace(x, state).jaxpr.jaxpr)
+        results = jitted(x, state) if is_safe else None
     if results is None:
-        return function(*args)
+        return function(x, state)
 
     from pallas_kernels.common.end_of_chain import run
 

@@ -36,7 +36,14 @@ from pkvjax.ops.matmul import Operands, matmul
 from pkvjax.ops.matrix import Matrix
 from pkvjax.ops.norm import Norm, rms_norm
 from pkvjax.ops.qkv import Projected, split_and_write
-from tests.kernels.backends import H100, as_on_a_gpu, kernel_backend, needs_kernels, pretend
+from tests.kernels.backends import (
+    H100,
+    as_on_a_gpu,
+    kernel_backend,
+    kernels_in,
+    needs_kernels,
+    pretend,
+)
 from tests.marks import quick_only
 
 pytestmark = needs_kernels
@@ -281,8 +288,9 @@ def decode_step(model, cache, x, may_chain=True):
 
 def decoding(rows, change=lambda model: model):
     model = change(CausalLM.from_config(CHAINED, dtype=jnp.bfloat16))
-    cache = KVCache.create(model.spec, num_pages=64 * rows, max_seqs=rows, max_seq_len=1024)
-    return model, cache.extend(np.full(rows, 900))[0], jnp.ones((rows, 2048), jnp.bfloat16)
+    sizes = {"num_pages": 64 * rows, "max_seqs": rows, "max_seq_len": 1024}
+    cache = KVCache.create(model.spec, dtype=model.dtype, **sizes)
+    return model, cache.extend(np.full(rows, 900))[0], jnp.ones((rows, 2048), model.dtype)
 
 
 @pytest.mark.slow
@@ -303,6 +311,12 @@ def test_xla_reads_nothing_of_a_chain_but_its_end(change, is_chain, own_traces):
     assert ("end_of_chain" in lowered.as_text()) == is_chain
     # Outside a chain only attention releases its successor.
     assert sum(map(releases_early, found)) == (len(found) - 1 if is_chain else 1)
+
+
+@pytest.mark.filterwarnings("ignore:paged_attention is using its slower XLA")
+def test_a_model_in_float32_has_no_chain(own_traces):
+    types = jax.eval_shape(lambda: decoding(4, lambda model: model.astype(jnp.float32)))
+    assert kernels_in(decode_step, *types) == 0
 
 
 @pytest.mark.gpu
