@@ -177,7 +177,7 @@ def with_every_expert_chosen(family):
     """Such a model's choices cannot differ through rounding, so every error is rounding's own."""
     counts = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4)
     choices = {"num_experts_per_tok": 4, "top_k_experts": 4, "n_group": 1, "topk_group": 1}
-    sizes = REAL_SIZES["youtu"] if family == "deepseek-v3" else {}
+    sizes = REAL_SIZES["youtu"] if family in ("deepseek-v3", "glm4-moe-lite") else {}
     sizes = tiny.KERNELS_HEADS if family in tiny.HYBRIDS else sizes
     return config_of(family) | counts | choices | sizes
 
