@@ -102,6 +102,7 @@ class PageTable:
     chunk: int | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
+    @functools.partial(jax.jit, static_argnums=(0, 1))  # or each array would be compiled apart
     def create(cls, sizes: TableSizes) -> Self:
         num_pages, max_seqs = sizes.num_pages, sizes.max_seqs
         return cls(
