@@ -124,9 +124,7 @@ def measure(engine: str, model: str, jobs: list[str]) -> dict[str, float]:
     """The seconds of the engine's start, and its tokens a second in each job."""
     os.environ.update(ENVIRONMENT)
     begin = time.perf_counter()
-    # These load on first use. Where torch is installed, transformers imports it for either engine.
-    for module, name in ((_PACKAGES[engine], "LLM"), ("transformers", "LlamaConfig")):
-        getattr(importlib.import_module(module), name)
+    _ = importlib.import_module(_PACKAGES[engine]).LLM  # which loads on first use
     figures = {"import": time.perf_counter() - begin}
     run = ENGINES[engine](MODELS[model])
     figures["start"] = time.perf_counter() - begin - figures["import"]

@@ -1,4 +1,4 @@
-"""The attention benchmark's cases, checks, processes and report. Nothing here is timed."""
+"""The benchmarks' cases, checks, processes and reports. Nothing here is timed."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pkvjax
-from benchmarks import attention, attention_report, timing, workloads
+from benchmarks import attention, attention_report, jobs, timing, workloads
 from benchmarks.contenders import CONTENDERS, in_jax
 from benchmarks.workers import Worker, Workers
 
@@ -187,3 +187,14 @@ def test_every_compared_case_has_a_peer():
     for group in ("main", "shared", "training", "sweep"):
         for case in workloads.GROUPS[group].values():
             assert any(c.is_peer and c.takes(group, case) for c in CONTENDERS.values()), case.name
+
+
+def test_every_job_is_reported_with_its_compiling(monkeypatch, capsys):
+    def run(prompts, new, n, **options):
+        return [[100] * count for count in new for _ in range(n)], 0.5
+
+    monkeypatch.setitem(jobs.ENGINES, "pkvjax", lambda config: run)
+    with mock.patch.dict(os.environ):
+        figures = jobs.measure("pkvjax", "small", list(jobs.JOBS))
+    assert figures["single compiling"] == 1 and figures["turns compiling"] == 6
+    assert capsys.readouterr().out.count("s compiling)") == len(jobs.JOBS)
