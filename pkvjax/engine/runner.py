@@ -78,10 +78,10 @@ class Runner:
         max_adapters: int,
         drafting: Drafting | None,
         *,
-        has_plain_sampler: bool,
+        is_one_step: bool,
     ) -> None:
-        """With `has_plain_sampler`, other options are compiled when they are asked for."""
-        self._has_plain_sampler = has_plain_sampler
+        """If every dispatch `is_one_step`, its program is spared the loop and sampling options."""
+        self._is_one_step = is_one_step
         self.cache_shape, self._new_cache, self.bank = cache_shape, new_cache, Bank(max_adapters)
         self._drafting, self._drafter = drafting, drafting and drafting.drafter
         self._max_seqs = cache_shape.sizes[0].max_seqs
@@ -208,7 +208,7 @@ class Runner:
 
     def _kind(self, model: FlatModel) -> Kind:
         kind = Kind(model.batch_invariant, model.suppressed)
-        return kind._replace(top_logprobs=0, is_plain=True) if self._has_plain_sampler else kind
+        return kind._replace(top_logprobs=0, is_plain=True) if self._is_one_step else kind
 
     def _arguments(self, shape: Shape, model: FlatModel, packed: np.ndarray) -> tuple[Any, ...]:
         state, bank = self.allocate(), self.bank.arrays if shape.has_adapters else None
@@ -238,7 +238,7 @@ class Runner:
             for shape in shapes:
                 fields = pack_feeds([], shape.rows, self._max_seqs)
                 packed = np.concatenate([fields, pack_tokens(Step(shape, []))])
-                static = self.cache_shape, shape, *[kind] * shape.is_decode
+                static = self.cache_shape, shape, *[kind, self._is_one_step] * shape.is_decode
                 program = steps.decode_loop if shape.is_decode else steps.forward
                 future, types = program.start(*static, *self._arguments(shape, model, packed))
                 if not shape.is_decode and shape.rows not in self._programs:

@@ -142,14 +142,13 @@ def make_engines(
     if isinstance(model, CausalLM):
         options["original_context"] = model._architecture.original_context
     options |= setup.for_schedulers() if setup else {}
-    # Where a dispatch is a single step anyway, a sampler loses nothing by being compiled apart. A
-    # CPU has few cores to compile options that nobody may ask for.
-    is_plain = device.platform == "cpu" and not setup and cost.loop_steps(1, Load(1, 0, 0)) == 1
+    # A GPU's engine compiles every option ahead, however slow its steps, so that none stalls it.
+    is_one_step = device.platform == "cpu" and not setup and cost.loop_steps(1, Load(1, 0, 0)) == 1
     engines = []
     for each in weights.devices:
         drafting = setup and setup.for_runner(each, **pool)
         own_cache = jax.default_device(each)(new_cache)
-        runner = Runner(cache_shape, own_cache, max_adapters, drafting, has_plain_sampler=is_plain)
+        runner = Runner(cache_shape, own_cache, max_adapters, drafting, is_one_step=is_one_step)
         runner.allocate()
         engines.append(
             Engine(runner, functools.partial(Scheduler, sizes, buckets, cost, **options))

@@ -286,6 +286,7 @@ def _decode_loop(
     cache_shape: CacheShape,
     shape: Shape,
     kind: Kind,
+    is_one_step: bool,
     model: FlatModel,
     bank: Any,
     drafter: Any,
@@ -349,7 +350,10 @@ def _decode_loop(
     result = Result(drawn, top, jnp.zeros((3, shape.rows), jnp.int32) if shape.drafts else None)
     logits = jax.lax.empty((shape.tokens, width), jnp.float32)
     start = _Loop(jnp.int32(0), tokens, step.starts, pools, drawings, failure, logits, result)
-    end = jax.lax.while_loop(lambda loop: is_active(loop).any(), advance, start)
+    if is_one_step:
+        end = advance(start)
+    else:
+        end = jax.lax.while_loop(lambda loop: is_active(loop).any(), advance, start)
     drawings = _with_ends(end.drawings, feeds.ids, end.tokens, end.lengths)
     return end.pools, drawings, end.failure, end.logits, end.result
 
@@ -357,4 +361,4 @@ def _decode_loop(
 forward = Program(_forward, 2, "pools", "drawings")
 propose = Program(_propose, 3, "notes", "drawings")
 draw = Program(_draw, 1, "drawings")
-decode_loop = Program(_decode_loop, 3, "pools", "drawings")
+decode_loop = Program(_decode_loop, 4, "pools", "drawings")

@@ -48,9 +48,10 @@ def test_no_sampling_option_compiles_the_model_again(llm, caplog):
 def test_a_slow_model_on_a_cpu_compiles_options_when_they_are_asked_for(model, monkeypatch, caplog):
     every = Sampling(1.0, 20, 0.9, presence_penalty=1.0)
     calls = [{"sampling": Sampling(1.0)}, {"sampling": every, "top_logprobs": 3}]
+    calls += [{"sampling": Sampling(1.0), "eos_ids": range(0, 256, 37)}]
 
     def generate(llm, options):
-        results = llm.generate(PROMPTS, max_new_tokens=4, seed=0, **options)
+        results = llm.generate(PROMPTS, max_new_tokens=40, seed=0, **options)
         return [(result.tokens, result.top_tokens) for result in results]
 
     expected = [generate(engine(model), options) for options in calls]
@@ -61,6 +62,7 @@ def test_a_slow_model_on_a_cpu_compiles_options_when_they_are_asked_for(model, m
         assert generate(llm, calls[1]) == expected[1]
     assert all("_draw" in line for line in lines)
     assert bool(lines) == (jax.default_backend() == "cpu")
+    assert generate(llm, calls[2]) == expected[2] != expected[0]
 
 
 @pytest.fixture
