@@ -30,7 +30,8 @@ def as_chain(function: Callable[..., tuple[Array, Any]], x: Array, state: Any) -
     Its first result is a matrix like `x` that depends on all its kernels. It must not be
     differentiated or batched, which would put XLA in some kernel's place.
     """
-    # The matmul kernels take nothing else, and work in float32 would pass for that on tables.
+    # The matmul kernels take only bfloat16. The check below lets XLA compute in float32, for the
+    # kernels' tables, and so would accept a float32 model that has no kernels at all.
     if x.dtype != jnp.bfloat16 or target.why_not_hopper():
         return function(x, state)
     jitted = jax.jit(function)
